@@ -1,0 +1,1 @@
+"""All of cuDNN 9 for Python and Cython."""

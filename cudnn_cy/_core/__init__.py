@@ -1,0 +1,1 @@
+"""Finds and loads cuDNN and the CUDA driver; array views, device memory and streams."""
