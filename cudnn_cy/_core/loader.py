@@ -1,0 +1,229 @@
+"""Loads one whole copy of cuDNN.
+
+libcudnn.so.9 only dispatches. It opens its parts, cuBLASLt and NVRTC by name when it first needs them, and then aborts
+or silently offers fewer engines if one is missing or belongs to another release. The dynamic linker answers a name with
+a library of that name that is already loaded, so loading the right files first, by path, settles what cuDNN gets.
+"""
+
+import ctypes
+import glob
+import mmap
+import os
+import threading
+from typing import NamedTuple
+
+from cudnn_cy._core import search
+from cudnn_cy._core.errors import LibraryError
+from cudnn_cy._core.search import OVERRIDE, SONAME, Candidate, candidates
+
+__all__ = ["Candidate", "Library", "candidates", "load", "open_nvrtc"]
+
+# In an order in which each needs only those before it.
+_PARTS = ("graph", "ops", "cnn", "adv", "heuristic", "engines_precompiled", "engines_runtime_compiled")
+# Parts that only some releases have, and the file that names each if it does.
+_LATER_PARTS = {"ext": SONAME, "engines_tensor_ir": "libcudnn_graph.so.9"}
+
+
+class Library(NamedTuple):
+    """The loaded cuDNN. `handle` is for dlsym; `source` is that of its `Candidate`; the last two are paths."""
+
+    path: str
+    handle: int
+    version: int
+    version_text: str
+    cuda_major: int
+    source: str
+    cublas_lt: str
+    nvrtc: str
+
+
+_library: Library | None = None
+_lock = threading.RLock()
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+def load() -> Library:
+    """Finds, checks and loads cuDNN, once. Raises LibraryError, saying how to mend the installation."""
+    global _library
+    if _library is None:
+        with _lock:
+            if _library is None:
+                _library = _load(_choose())
+    return _library
+
+
+def open_nvrtc() -> ctypes.CDLL:
+    """The NVRTC that cuDNN itself compiles with."""
+    library = load()
+    return _open(library.nvrtc, _companion_advice("NVRTC", library.cuda_major))
+
+
+def _choose() -> Candidate:
+    chosen = next(search.each_candidate(), None)
+    if chosen is None:
+        others = "".join(f" {path} is of another major version." for path in search.other_majors())
+        raise LibraryError(
+            f"cuDNN 9 ({SONAME}) was not found in a wheel on sys.path, a conda environment, CUDNN_PATH or the system's "
+            f"folders.{others} Install it with `pip install 'cudnn-cy[cu12]'` (cu13 for CUDA 13), or set {OVERRIDE} "
+            "to its file."
+        )
+    if chosen.source == OVERRIDE and not os.path.isfile(chosen.path):
+        problem = "is a folder" if os.path.isdir(chosen.path) else "does not exist"
+        raise LibraryError(f"{OVERRIDE} names {chosen.path}, which {problem}. Set it to a {SONAME} file, or unset it.")
+    return chosen
+
+
+def _load(chosen: Candidate) -> Library:
+    _check_major(chosen.path)
+    folder = _folder_of(chosen.path)
+    parts = _find_parts(chosen.path, folder)
+    advice = _reinstall_advice(folder)
+    _check_no_other_copy(chosen.path, parts)
+
+    graph = _open(parts["graph"], advice)
+    version = _call(graph, "cudnnGetVersion", advice)
+    cuda_major = _call(graph, "cudnnGetCudartVersion", advice) // 1000
+    cublas_lt = _provide("cuBLASLt", f"libcublasLt.so.{cuda_major}", folder, cuda_major)
+    nvrtc = _provide(
+        "NVRTC", "libnvrtc.so.11.2" if cuda_major == 11 else f"libnvrtc.so.{cuda_major}", folder, cuda_major
+    )
+    _provide_builtins(nvrtc, cuda_major)
+
+    for part, path in parts.items():
+        _check_release(part, path, parts["graph"], version, advice)
+    dispatcher = _open(chosen.path, advice)
+    return Library(
+        chosen.path, dispatcher._handle, version, _text(version), cuda_major, chosen.source, cublas_lt, nvrtc
+    )
+
+
+def _check_major(path: str) -> None:
+    if _mentions(path, SONAME) and _mentions(path, "cudnnGetLastErrorString"):
+        return
+    major = next((major for major in (7, 8, 10, 11) if _mentions(path, f"libcudnn.so.{major}\0")), None)
+    what = f"is cuDNN {major}" if major else "is not cuDNN 9's main library"
+    raise LibraryError(
+        f"{path} {what}; cudnn-cy needs {SONAME}. Install it with `pip install 'cudnn-cy[cu12]'` (cu13 for CUDA 13), "
+        f"and point {OVERRIDE} at it or leave that unset."
+    )
+
+
+def _folder_of(path: str) -> str:
+    """The folder that holds the parts: beside the file as named, or, for a lone link, beside its target."""
+    folder = os.path.dirname(path)
+    return folder if glob.glob(f"{glob.escape(folder)}/libcudnn_*.so.9") else os.path.dirname(os.path.realpath(path))
+
+
+def _find_parts(path: str, folder: str) -> dict[str, str]:
+    names = list(_PARTS)
+    for name, user in _LATER_PARTS.items():
+        user = path if user == SONAME else os.path.join(folder, user)
+        if os.path.isfile(user) and _mentions(user, f"libcudnn_{name}.so"):
+            names.append(name)
+    parts = {name: os.path.join(folder, f"libcudnn_{name}.so.9") for name in names}
+    if missing := [part for part in parts.values() if not os.path.isfile(part)]:
+        raise LibraryError(
+            f"The cuDNN at {path} is incomplete: it lacks {', '.join(missing)}. {_reinstall_advice(folder)}"
+        )
+    return parts
+
+
+def _check_no_other_copy(path: str, parts: dict[str, str]) -> None:
+    own = [path, *parts.values()]
+    for mapped in search.mapped_files("libcudnn"):
+        is_part = ".so.9" in mapped and not mapped.endswith(" (deleted)")
+        name = os.path.basename(mapped).partition(".so.9")[0] + ".so.9"
+        expected = path if name == SONAME else next((file for file in own if os.path.basename(file) == name), None)
+        if is_part and expected is not None and not os.path.samefile(mapped, expected):
+            raise LibraryError(
+                f"Two copies of cuDNN would be mixed: {path} was chosen, but {mapped} is already loaded. Unset "
+                f"{OVERRIDE} or point it at the loaded copy, and take other copies off LD_LIBRARY_PATH and LD_PRELOAD."
+            )
+
+
+def _check_release(part: str, path: str, graph: str, version: int, advice: str) -> None:
+    library = _open(path, f"It may be of another release than {graph} ({_text(version)}). {advice}")
+    try:
+        found = ctypes.c_int.in_dll(library, f"cudnn_{part}_infer_version").value
+    except ValueError:  # most parts carry no version
+        return
+    if found != version:
+        raise LibraryError(
+            f"Two releases of cuDNN are mixed: {graph} is {_text(version)}, {path} is {_text(found)}. {advice}"
+        )
+
+
+def _provide(title: str, soname: str, folder: str, cuda_major: int) -> str:
+    """Sees to it that cuDNN finds a CUDA library when it asks for `soname`, and returns its path."""
+    if loaded := search.mapped_files(soname):
+        return loaded[0]
+    advice = _companion_advice(title, cuda_major)
+    path = search.find_companion(soname, folder)
+    if path is None:
+        raise LibraryError(f"The cuDNN in {folder} needs {title} ({soname}), which was not found. {advice}")
+    _open(path, advice)
+    return path
+
+
+def _provide_builtins(nvrtc: str, cuda_major: int) -> None:
+    advice = _companion_advice("NVRTC", cuda_major)
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    _open(nvrtc, advice).nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+    soname = f"libnvrtc-builtins.so.{major.value}.{minor.value}"
+    if search.mapped_files(soname):
+        return
+    path = search.find_companion(soname, os.path.dirname(nvrtc))
+    if path is None:
+        raise LibraryError(f"{nvrtc} cannot compile without {soname}, which was not found. {advice}")
+    _open(path, advice)
+
+
+def _open(path: str, advice: str) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(path)
+    except OSError as error:
+        raise LibraryError(f"{path} cannot be loaded: {error}. {advice}") from None
+
+
+def _call(library: ctypes.CDLL, name: str, advice: str) -> int:
+    try:
+        return int(ctypes.CFUNCTYPE(ctypes.c_size_t)((name, library))())
+    except AttributeError:
+        raise LibraryError(f"{library._name} has no {name}, so it is not what its name says. {advice}") from None
+
+
+def _mentions(path: str, text: str) -> bool:
+    try:
+        with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            return content.find(text.encode()) >= 0
+    except ValueError:  # an empty file
+        return False
+    except OSError as error:
+        raise LibraryError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def _text(version: int) -> str:
+    return f"{version // 10000}.{version // 100 % 100}.{version % 100}"
+
+
+def _reinstall_advice(folder: str) -> str:
+    if os.path.isdir(os.path.join(folder, "..", "conda-meta")):
+        return "Mend it with `conda install --force-reinstall -c conda-forge libcudnn`."
+    site = glob.escape(os.path.normpath(os.path.join(folder, "..", "..", "..")))
+    wheels = sorted(os.path.basename(path) for path in glob.glob(f"{site}/nvidia_cudnn_cu*.dist-info"))
+    pins = [wheel.removesuffix(".dist-info").replace("-", "==").replace("_", "-") for wheel in wheels]
+    if len(pins) > 1:
+        names = " ".join(pin.partition("==")[0] for pin in pins)
+        return f"Its wheels overwrite each other: run `pip uninstall {names}`, then install one of them."
+    if pins:
+        return f"Mend it with `pip install --force-reinstall --no-deps {pins[0]}`."
+    return (
+        f"Reinstall that copy, or get another with `pip install 'cudnn-cy[cu12]'` (cu13 for CUDA 13) and unset "
+        f"{OVERRIDE} if it is set."
+    )
+
+
+def _companion_advice(title: str, cuda_major: int) -> str:
+    package = "nvidia-cuda-nvrtc" if title == "NVRTC" else "nvidia-cublas"
+    requirement = f"{package}-cu{cuda_major}" if cuda_major < 13 else f"'{package}=={cuda_major}.*'"
+    return f"Install it with `pip install --force-reinstall {requirement}`, or put its folder on LD_LIBRARY_PATH."

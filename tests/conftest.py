@@ -1,0 +1,35 @@
+"""Skips the tests that this machine cannot run, saying why."""
+
+import functools
+import os
+
+import pytest
+
+
+@functools.cache
+def missing_gpu():
+    from cudnn_cy._core import driver
+    from cudnn_cy._core.errors import NoDeviceError
+
+    try:
+        driver.require_device()
+    except NoDeviceError as error:
+        return f"needs a GPU: {error}"
+    return None
+
+
+@functools.cache
+def missing_driver():
+    from cudnn_cy._core import driver
+
+    if driver.is_loadable():
+        return None
+    return "needs a CUDA driver, or NVIDIA's stub of it as libcuda.so.1 on LD_LIBRARY_PATH"
+
+
+def pytest_runtest_setup(item):
+    for marker, missing in (("gpu", missing_gpu), ("planning", missing_driver)):
+        if item.get_closest_marker(marker) and (reason := missing()):
+            if os.environ.get("CUDNN_CY_REQUIRE_GPU") == "1":
+                pytest.fail(reason, pytrace=False)
+            pytest.skip(reason)
