@@ -145,12 +145,12 @@ def _check_release(part: str, path: str, graph: str, version: int, advice: str) 
     library = _open(path, f"It may be of another release than {graph} ({_text(version)}). {advice}")
     try:
         found = ctypes.c_int.in_dll(library, f"cudnn_{part}_infer_version").value
-    except ValueError:  # most parts carry no version
+        expected = ctypes.c_int.in_dll(library, "cudnn_graph_version").value
+    except ValueError:  # the other parts carry no version, but share so many symbols that a mismatch fails to load
         return
-    if found != version:
-        raise LibraryError(
-            f"Two releases of cuDNN are mixed: {graph} is {_text(version)}, {path} is {_text(found)}. {advice}"
-        )
+    if found != expected:
+        other = f"{found >> 16}.{found >> 8 & 0xFF}.{found & 0xFF}"
+        raise LibraryError(f"Two releases of cuDNN are mixed: {graph} is {_text(version)}, {path} is {other}. {advice}")
 
 
 def _provide(title: str, soname: str, folder: str, cuda_major: int) -> str:
