@@ -1,0 +1,1 @@
+"""Turns cuDNN's headers into the Cython bindings: headers -> model -> rules and overrides -> rendered files."""

@@ -1,0 +1,2 @@
+#pragma once
+typedef enum { MAJOR_VERSION, MINOR_VERSION, PATCH_LEVEL } libraryPropertyType;
