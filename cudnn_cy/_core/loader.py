@@ -12,7 +12,7 @@ import os
 import threading
 from typing import NamedTuple
 
-from cudnn_cy._core import search
+from cudnn_cy._core import alias, search
 from cudnn_cy._core.errors import LibraryError
 from cudnn_cy._core.search import OVERRIDE, SONAME, Candidate, candidates
 
@@ -75,14 +75,13 @@ def _choose() -> Candidate:
 
 def _load(chosen: Candidate) -> Library:
     _check_major(chosen.path)
-    folder = _folder_of(chosen.path)
+    loaded = [path for path in search.mapped_files("libcudnn") if os.path.isfile(path)]
+    folder = _folder_in_use(_folder_of(chosen.path), loaded)
     parts = _find_parts(chosen.path, folder)
     advice = _reinstall_advice(folder)
-    _check_no_other_copy(chosen.path, parts)
+    _check_no_other_copy(chosen.path, parts, loaded)
 
-    graph = _open(parts["graph"], advice)
-    version = _call(graph, "cudnnGetVersion", advice)
-    cuda_major = _call(graph, "cudnnGetCudartVersion", advice) // 1000
+    version, cuda_major = _release(_open(parts["graph"], advice), advice)
     cublas_lt = _provide("cuBLASLt", f"libcublasLt.so.{cuda_major}", folder, cuda_major)
     nvrtc = _provide(
         "NVRTC", "libnvrtc.so.11.2" if cuda_major == 11 else f"libnvrtc.so.{cuda_major}", folder, cuda_major
@@ -91,6 +90,7 @@ def _load(chosen: Candidate) -> Library:
 
     for part, path in parts.items():
         _check_release(part, path, parts["graph"], version, advice)
+        _outrank_other_copies(path, _text(version))
     dispatcher = _open(chosen.path, advice)
     return Library(
         chosen.path, dispatcher._handle, version, _text(version), cuda_major, chosen.source, cublas_lt, nvrtc
@@ -114,6 +114,31 @@ def _folder_of(path: str) -> str:
     return folder if glob.glob(f"{glob.escape(folder)}/libcudnn_*.so.9") else os.path.dirname(os.path.realpath(path))
 
 
+def _folder_in_use(folder: str, loaded: list[str]) -> str:
+    """Where another user of cuDNN has already been given its parts, if that is an equal copy; otherwise `folder`."""
+    own = os.path.join(folder, "libcudnn_graph.so.9")
+    graphs = [path for path in loaded if os.path.basename(path).startswith("libcudnn_graph.so.9")]
+    if len(graphs) != 1 or not os.path.isfile(own) or os.path.samefile(graphs[0], own):
+        return folder
+    advice = _reinstall_advice(folder)
+    equal = _release(_open(graphs[0], advice), advice) == _release(_open(own, advice), advice)
+    return os.path.dirname(graphs[0]) if equal else folder
+
+
+def _release(graph: ctypes.CDLL, advice: str) -> tuple[int, int]:
+    """cuDNN's version, and the major version of the CUDA that it was built for."""
+    return _call(graph, "cudnnGetVersion", advice), _call(graph, "cudnnGetCudartVersion", advice) // 1000
+
+
+def _outrank_other_copies(part: str, version_text: str) -> None:
+    """cuDNN asks for x.so.9.19.0 and x.so.9.19 before x.so.9, and the linker may know those names in another copy."""
+    full = part.removesuffix("9") + version_text
+    names = (os.path.basename(full), os.path.basename(full).rpartition(".")[0])
+    rivals = (path for name in names for path in search.on_linker_path(name))
+    if any(not os.path.samefile(rival, part) for rival in rivals):
+        alias.load_alias(names[0], part)
+
+
 def _find_parts(path: str, folder: str) -> dict[str, str]:
     names = list(_PARTS)
     for name, user in _LATER_PARTS.items():
@@ -128,13 +153,11 @@ def _find_parts(path: str, folder: str) -> dict[str, str]:
     return parts
 
 
-def _check_no_other_copy(path: str, parts: dict[str, str]) -> None:
-    own = [path, *parts.values()]
-    for mapped in search.mapped_files("libcudnn"):
-        is_part = ".so.9" in mapped and not mapped.endswith(" (deleted)")
-        name = os.path.basename(mapped).partition(".so.9")[0] + ".so.9"
-        expected = path if name == SONAME else next((file for file in own if os.path.basename(file) == name), None)
-        if is_part and expected is not None and not os.path.samefile(mapped, expected):
+def _check_no_other_copy(path: str, parts: dict[str, str], loaded: list[str]) -> None:
+    own = {SONAME: path} | {os.path.basename(part): part for part in parts.values()}
+    for mapped in loaded:
+        expected = next((file for name, file in own.items() if os.path.basename(mapped).startswith(name)), None)
+        if expected is not None and not os.path.samefile(mapped, expected):
             raise LibraryError(
                 f"Two copies of cuDNN would be mixed: {path} was chosen, but {mapped} is already loaded. Unset "
                 f"{OVERRIDE} or point it at the loaded copy, and take other copies off LD_LIBRARY_PATH and LD_PRELOAD."

@@ -1,5 +1,6 @@
 """Where copies of cuDNN, and the CUDA libraries that go with them, are installed. Nothing here loads one."""
 
+import functools
 import glob
 import os
 import sys
@@ -66,9 +67,10 @@ def find_companion(soname: str, cudnn_folder: str | None) -> str | None:
     return None
 
 
-def linker_path() -> list[str]:
-    """The folders of LD_LIBRARY_PATH."""
-    return [folder for folder in os.environ.get("LD_LIBRARY_PATH", "").split(":") if folder]
+def on_linker_path(name: str) -> list[str]:
+    """The files that the dynamic linker might take for `name`."""
+    paths = (os.path.join(folder, name) for folder, _ in _system_folders())
+    return [path for path in paths if os.path.isfile(path)]
 
 
 def _places() -> Iterator[tuple[str, str, str]]:
@@ -111,7 +113,7 @@ def _below(root: str) -> list[str]:
 
 
 def _system_folders() -> Iterator[tuple[str, str]]:
-    for folder in linker_path():
+    for folder in filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":")):
         yield folder, "its folder is on LD_LIBRARY_PATH"
     for variable in ("CUDA_HOME", "CUDA_PATH"):
         if root := os.environ.get(variable):
@@ -122,6 +124,7 @@ def _system_folders() -> Iterator[tuple[str, str]]:
         yield from ((folder, "it is in a standard folder") for folder in _below(root))
 
 
+@functools.cache
 def _linker_cache_folders() -> list[str]:
     try:
         with open("/etc/ld.so.cache", "rb") as cache:

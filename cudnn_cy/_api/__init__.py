@@ -1,0 +1,1 @@
+"""What users hold: graphs, plans, traced tensors and device arrays."""

@@ -1,0 +1,117 @@
+"""The GPU array for programs that have no other array library."""
+
+import math
+import operator
+from collections.abc import Iterable
+from typing import Any, SupportsIndex, cast
+
+import numpy as np
+
+from cudnn_cy._core import array as core
+from cudnn_cy._core import dtypes, host, views
+
+# Beyond this, repr would copy more than it is worth to show a few corner values.
+_MAX_BYTES_SHOWN = 1 << 24
+
+
+class DeviceArray(core.ArrayBase):
+    """An array in GPU memory, made by `asarray` or `empty`.
+
+    `numpy()` copies it to the host. Other libraries take it without a copy, through DLPack or
+    `__cuda_array_interface__`.
+    """
+
+    __module__ = "cudnn_cy"
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        facts = f"shape={self.shape}, dtype={self.dtype!r}, device={self.device}"
+        if self.size > 1 and self.strides != _row_major(self.shape):
+            facts += f", strides={self.strides}"
+        if self.nbytes > _MAX_BYTES_SHOWN:
+            return f"DeviceArray({facts})"
+        try:
+            values = np.array2string(self._values(), separator=", ", prefix="DeviceArray(")
+        except RuntimeError:  # during a capture, or in a forked child
+            return f"DeviceArray({facts})"
+        return f"DeviceArray({values}, {facts})"
+
+    def __len__(self) -> int:
+        if self.ndim == 0:
+            raise TypeError("An array of no dimensions has no length.")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return asarray, (self._values(), self.dtype)
+
+    def item(self) -> bool | int | float:
+        """The only element, as a Python number."""
+        if self.size != 1:
+            raise ValueError(f"Only an array of one element has a single value; this one has shape {self.shape}.")
+        return cast(bool | int | float, self._values().item())
+
+    def tolist(self) -> Any:
+        """The elements as nested lists of Python numbers."""
+        return self._values().tolist()
+
+    def _values(self) -> np.ndarray[Any, Any]:
+        """The exact values in one of NumPy's own types."""
+        storage = core.to_host(self)
+        return storage if storage.dtype.name == self.dtype else host.decode(storage, self.dtype)
+
+
+core.set_array_class(DeviceArray)
+
+
+def asarray(obj: object, dtype: Any = None) -> DeviceArray:
+    """`obj` as a DeviceArray.
+
+    A host array, nested list or number is copied to the current GPU; a dense layout such as channels last is kept.
+    Another library's GPU array is shared with no copy, unless `dtype` differs from its own. Conversions are made on the
+    host, and round to nearest even.
+    """
+    name = None if dtype is None else dtypes.canonical(dtype)
+    shared = core.wrap(obj) if views.is_array(obj) and not isinstance(obj, np.ndarray) else None
+    if shared is None:
+        return cast(DeviceArray, core.from_host(*host.to_storage(obj, name)))
+    if name is not None and name != shared.dtype:
+        shared = core.from_host(host.convert(core.to_host(shared), shared.dtype, name), name, shared.device)
+    return cast(DeviceArray, shared)
+
+
+def empty(
+    shape: SupportsIndex | Iterable[SupportsIndex], dtype: Any, *, strides: Iterable[SupportsIndex] | None = None
+) -> DeviceArray:
+    """An uninitialized array on the current GPU. `strides` are in elements, and row-major by default."""
+    name = dtypes.canonical(dtype)
+    sizes = _integers("shape", shape)
+    steps = _row_major(sizes) if strides is None else _integers("strides", strides)
+    if len(steps) != len(sizes):
+        raise ValueError(f"empty: strides {steps} do not match shape {sizes}.")
+    span = 1 + sum((size - 1) * step for size, step in zip(sizes, steps, strict=True))
+    if max(span, math.prod(sizes), *sizes, *steps) >= 1 << 56:
+        raise MemoryError(f"empty: no GPU can hold shape {sizes} with strides {steps}.")
+    return cast(DeviceArray, core.uninitialized(sizes, steps, name))
+
+
+def _integers(argument: str, value: Any) -> tuple[int, ...]:
+    try:
+        numbers = tuple(map(operator.index, value if isinstance(value, Iterable) else (value,)))
+    except TypeError:
+        raise TypeError(f"empty: {argument} must be integers, not {value!r}.") from None
+    if any(number < 0 for number in numbers):
+        raise ValueError(f"empty: {argument} must not be negative, but is {numbers}.")
+    return numbers
+
+
+def _row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
