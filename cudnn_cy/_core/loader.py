@@ -82,11 +82,11 @@ def _load(chosen: Candidate) -> Library:
     _check_no_other_copy(chosen.path, parts, loaded)
 
     version, cuda_major = _release(_open(parts["graph"], advice), advice)
-    cublas_lt = _provide("cuBLASLt", f"libcublasLt.so.{cuda_major}", folder, cuda_major)
-    nvrtc = _provide(
-        "NVRTC", "libnvrtc.so.11.2" if cuda_major == 11 else f"libnvrtc.so.{cuda_major}", folder, cuda_major
-    )
+    nvrtc_soname = "libnvrtc.so.11.2" if cuda_major == 11 else f"libnvrtc.so.{cuda_major}"
+    nvrtc = _find_companion("NVRTC", nvrtc_soname, folder, cuda_major)
     _provide_builtins(nvrtc, cuda_major)
+    cublas_lt = _find_companion("cuBLASLt", f"libcublasLt.so.{cuda_major}", folder, cuda_major)
+    _provide_cublas_lt(cublas_lt, parts["graph"], cuda_major)
 
     for part, path in parts.items():
         _check_release(part, path, parts["graph"], version, advice)
@@ -176,16 +176,29 @@ def _check_release(part: str, path: str, graph: str, version: int, advice: str) 
         raise LibraryError(f"Two releases of cuDNN are mixed: {graph} is {_text(version)}, {path} is {other}. {advice}")
 
 
-def _provide(title: str, soname: str, folder: str, cuda_major: int) -> str:
-    """Sees to it that cuDNN finds a CUDA library when it asks for `soname`, and returns its path."""
-    if loaded := search.mapped_files(soname):
+def _find_companion(title: str, soname: str, folder: str, cuda_major: int) -> str:
+    if loaded := [path for path in search.mapped_files(soname) if os.path.isfile(path)]:
         return loaded[0]
-    advice = _companion_advice(title, cuda_major)
     path = search.find_companion(soname, folder)
     if path is None:
+        advice = _companion_advice(title, cuda_major)
         raise LibraryError(f"The cuDNN in {folder} needs {title} ({soname}), which was not found. {advice}")
-    _open(path, advice)
     return path
+
+
+def _provide_cublas_lt(path: str, graph: str, cuda_major: int) -> None:
+    # It takes longer to load than all of cuDNN, and many programs never need it: leave it if cuDNN will find it.
+    advice = _companion_advice("cuBLASLt", cuda_major)
+    found = search.linker_would_find(f"libcublasLt.so.{cuda_major}", _open(graph, advice))
+    if found is None or not os.path.samefile(found, path) or not _is_whole(path):
+        _open(path, advice)
+
+
+def _is_whole(path: str) -> bool:
+    """Whether the file is ELF and reaches its section table, which comes near the end."""
+    with open(path, "rb") as file:
+        header = file.read(64)
+    return header.startswith(b"\x7fELF") and int.from_bytes(header[40:48], "little") < os.path.getsize(path)
 
 
 def _provide_builtins(nvrtc: str, cuda_major: int) -> None:
@@ -203,6 +216,8 @@ def _provide_builtins(nvrtc: str, cuda_major: int) -> None:
 
 def _open(path: str, advice: str) -> ctypes.CDLL:
     try:
+        if not _is_whole(path):  # the linker would map it regardless, and the process would die of SIGBUS
+            raise OSError("it is truncated or is not a shared library")
         return ctypes.CDLL(path)
     except OSError as error:
         raise LibraryError(f"{path} cannot be loaded: {error}. {advice}") from None

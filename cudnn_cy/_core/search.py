@@ -1,8 +1,10 @@
 """Where copies of cuDNN, and the CUDA libraries that go with them, are installed. Nothing here loads one."""
 
+import ctypes
 import functools
 import glob
 import os
+import struct
 import sys
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -10,6 +12,7 @@ from typing import NamedTuple
 SONAME = "libcudnn.so.9"
 OVERRIDE = "CUDNN_CY_LIBRARY"
 
+_RTLD_DI_SERINFO, _RTLD_DI_SERINFOSIZE = 4, 5
 _MACHINE = os.uname().machine
 _TARGET = "sbsa-linux" if _MACHINE == "aarch64" else f"{_MACHINE}-linux"
 _LIBRARY_FOLDERS = ("lib", "lib64", f"lib/{_MACHINE}-linux-gnu", f"targets/{_TARGET}/lib")
@@ -71,6 +74,22 @@ def on_linker_path(name: str) -> list[str]:
     """The files that the dynamic linker might take for `name`."""
     paths = (os.path.join(folder, name) for folder, _ in _system_folders())
     return [path for path in paths if os.path.isfile(path)]
+
+
+def linker_would_find(name: str, caller: ctypes.CDLL) -> str | None:
+    """The file that `caller` gets from dlopen(name) through its run path or LD_LIBRARY_PATH; None if not known."""
+    dlinfo = getattr(ctypes.CDLL("libdl.so.2"), "dlinfo", None)
+    handle, header = ctypes.c_void_p(caller._handle), ctypes.create_string_buffer(64)
+    if dlinfo is None or dlinfo(handle, _RTLD_DI_SERINFOSIZE, header) != 0:
+        return None
+    size, count = struct.unpack_from("NI", header.raw)
+    table = ctypes.create_string_buffer(header.raw[:16], size + 1)
+    if dlinfo(handle, _RTLD_DI_SERINFO, table) != 0:
+        return None
+    for (address,) in struct.iter_unpack("P8x", table.raw[16 : 16 + 16 * count]):
+        if os.path.isfile(path := os.path.join(os.fsdecode(ctypes.string_at(address)), name)):
+            return path
+    return None
 
 
 def _places() -> Iterator[tuple[str, str, str]]:

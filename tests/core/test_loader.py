@@ -146,9 +146,11 @@ def test_missing_companion(folder, real, pattern):
     assert "pip install" in error
 
 
-def test_damaged_part(folder):
+@pytest.mark.parametrize("length", [0, 1_000_000])
+def test_truncated_part(folder, length):
+    content = (folder / "libcudnn_cnn.so.9").read_bytes()[:length]
     (folder / "libcudnn_cnn.so.9").unlink()
-    (folder / "libcudnn_cnn.so.9").write_bytes(b"not a library" * 10)
+    (folder / "libcudnn_cnn.so.9").write_bytes(content)
     assert "libcudnn_cnn.so.9 cannot be loaded" in load(CUDNN_CY_LIBRARY=folder / "libcudnn.so.9")["error"]
 
 
@@ -164,6 +166,20 @@ def test_the_linker_path_cannot_substitute_parts(tmp_path, real, components):
     for part in ("graph", "ops"):
         shutil.copy(Path(real.path).with_name("libcudnn_cnn.so.9"), tmp_path / f"libcudnn_{part}.so.{suffix}")
     assert only_from(load(CUDNN_CY_LIBRARY=real.path, LD_LIBRARY_PATH=tmp_path), real)
+
+
+def test_the_linker_path_cannot_substitute_cublas_lt(tmp_path, real):
+    soname = f"libcublasLt.so.{real.cuda_major}"
+    shutil.copy(real.path, tmp_path / soname)
+    code = f"""
+import ctypes, json
+from cudnn_cy._core import loader
+loader.load()
+print(json.dumps(hasattr(ctypes.CDLL({soname!r}), "cublasLtCreate")))
+"""
+    if os.path.dirname(real.cublas_lt) in os.environ.get("LD_LIBRARY_PATH", ""):
+        pytest.skip("cuBLASLt is itself found through LD_LIBRARY_PATH here")
+    assert run(code, CUDNN_CY_LIBRARY=real.path, LD_LIBRARY_PATH=tmp_path) is True
 
 
 def test_another_copy_already_loaded(tmp_path, real):

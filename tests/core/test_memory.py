@@ -108,7 +108,7 @@ def test_a_captured_graph_keeps_what_it_uses(torch):
     assert not memory.keep_alive_for_capture(stream, kept)
     reserved = memory.usage()[1]
     with torch.cuda.graph(graph, stream=stream):
-        scratch = uninitialized(result.shape, (1,), "float32", stream=stream)
+        scratch = uninitialized((1 << 20,), (1,), "float32", stream=stream)
         address = scratch.ptr
         result.copy_(torch.from_dlpack(scratch).fill_(5))
         del scratch
