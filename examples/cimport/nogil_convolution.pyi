@@ -1,0 +1,9 @@
+from cudnn_cy.bindings import Handle
+
+_Shape = tuple[int, int, int, int]
+
+class Convolution:
+    def __init__(self, x_shape: _Shape, w_shape: _Shape, padding: int = 0, stride: int = 1) -> None: ...
+    @property
+    def output_shape(self) -> _Shape: ...
+    def __call__(self, handle: Handle, x: int, w: int, y: int) -> None: ...
