@@ -4,7 +4,18 @@ import itertools
 
 import numpy as np
 import pytest
-from support.operands import DATA_TYPES, FLOATS, accumulator, channels_last, filters, int32s, nans, scratch, tensor
+from support.operands import (
+    DATA_TYPES,
+    FLOATS,
+    accumulator,
+    asarray,
+    channels_last,
+    filters,
+    int32s,
+    nans,
+    scratch,
+    tensor,
+)
 from support.reference import f64
 from support.tolerance import TOLERANCES, assert_close
 
@@ -39,6 +50,13 @@ def test_set_tensor(handle, dtype):
     y = tensor(np.full(SHAPE, np.nan, dtype))
     b.set_tensor(handle, *y, -1.7)
     np.testing.assert_array_equal(y.numpy(), np.full(SHAPE, -1.7, dtype))
+
+
+def test_set_tensor_of_integers(handle):
+    desc, y = b.TensorDescriptor(), asarray(np.zeros(SHAPE, np.int8))
+    desc.set_4d(b.TensorFormat.NCHW, b.DataType.INT8, *SHAPE)
+    b.set_tensor(handle, desc, y, 3)
+    np.testing.assert_array_equal(y.numpy(), np.full(SHAPE, 3))
 
 
 @every_float
@@ -131,3 +149,11 @@ def test_transform_filter_changes_layout(handle, normal, dtype):
     result = filters(channels_last(nans(w)))
     b.transform_filter(handle, transform(b.TensorFormat.NHWC, (0,) * 4, (0,) * 4), 0.3, *filters(w), 0.0, *result)
     assert_close(result.numpy(), 0.3 * f64(w))
+
+
+@pytest.mark.parametrize(("source", "target"), [("float32", "float64"), ("float64", "float32")])
+@pytest.mark.parametrize(("function", "operand"), [(b.transform_tensor_ex, tensor), (b.transform_filter, filters)])
+def test_transforms_with_a_descriptor_change_type(handle, normal, function, operand, source, target):
+    x, y = normal(SHAPE, source), operand(np.full(SHAPE, np.nan, target))
+    function(handle, transform(b.TensorFormat.NCHW, (0,) * 4, (0,) * 4), 0.3, *operand(x), 0.0, *y)
+    assert_close(y.numpy(), 0.3 * f64(x), TOLERANCES["float32"])
