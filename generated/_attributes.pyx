@@ -61,7 +61,11 @@ def _kind(descriptor):
 def _given(descriptor):
     """The values that were set, by name."""
     cdef Resource held = _handles.required(descriptor, BackendDescriptor, "the descriptor")
-    return {short_name(name): entry[0] for name, entry in held.kept.items() if name is not None}
+    return {
+        short_name(name): entry[0][0] if name in ATTRIBUTES and not ATTRIBUTES[name].many else entry[0]
+        for name, entry in held.kept.items()
+        if name is not None
+    }
 
 
 def _read(descriptor, name):
@@ -69,12 +73,36 @@ def _read(descriptor, name):
     cdef Resource held = _handles.required(descriptor, BackendDescriptor, "the descriptor")
     attribute = ATTRIBUTES[name]
     # What was given comes back as it was: cuDNN answers only after finalizing, and not for every attribute.
-    if name in held.kept and attribute.types[0] != "CHAR":
-        return held.kept[name][0]
-    values = backend_get_attribute(descriptor, name)
+    is_given = name in held.kept and attribute.types[0] != "CHAR"
+    values = given(held, name) if is_given else backend_get_attribute(descriptor, name)
     if attribute.many or isinstance(values, str):
         return values
     return values[0] if values else None
+
+
+def _ask(descriptor, int name, subject):
+    """Some attributes are questions about another descriptor, which cuDNN answers with a count of 0 or 1."""
+    attribute = ATTRIBUTES[name]
+    cdef Resource held = part(descriptor, (), attribute.label)
+    cdef Resource other = part(subject, attribute.kinds, attribute.label)
+    return fetch(held, name, CODES["BACKEND_DESCRIPTOR"], 1, &other.ptr) > 0
+
+
+cdef tuple given(Resource held, name):
+    items, alive = held.kept[name]
+    if not items or not isinstance(items[0], Descriptor):
+        return items
+    reopened = []
+    for item, resource in zip(items, alive):
+        if item.closed:
+            item = type(item).__new__(type(item))
+            item._attach(resource)
+        reopened.append(item)
+    return tuple(reopened)
+
+
+cdef bint is_empty(Resource held, name):
+    return name not in held.kept or not held.kept[name][0]
 
 
 cdef str short_name(name):
@@ -103,11 +131,30 @@ def backend_finalize(descriptor):
         return
     kind = _schema.KINDS[held.kind]
     for group in kind.requires:
-        if held.kept.keys().isdisjoint(group):
+        if all([is_empty(held, name) for name in group]):
             raise ValueError(f"{kind.name} cannot be finalized without {' or '.join([short_name(n) for n in group])}")
+    if kind.axis:
+        check_axis(held, kind.axis[0], kind.axis[1])
+    if kind.modes:
+        check_mode(_given(descriptor), kind.modes)
     with nogil:
         capi.check_status(capi.cudnnBackendFinalize(held.ptr))
     held.finalized = True
+
+
+cdef check_axis(Resource held, axis_name, tensors_name):
+    """cuDNN indexes the tensors' dimensions with the axis before it checks anything."""
+    axis, = given(held, axis_name)
+    for tensor in given(held, tensors_name):
+        if not 0 <= axis < len(tensor.dimensions):
+            raise ValueError(f"{ATTRIBUTES[axis_name].label.decode()} is {axis}, which {tensor} does not have")
+
+
+cdef check_mode(dict values, dict modes):
+    if "mode" in values:
+        mode = enums.BackendOperationGraphMode(values["mode"]).name
+        if mode in modes and modes[mode] not in [_schema.KINDS[op.descriptor_type].name for op in values["ops"]]:
+            raise ValueError(f"a graph of mode {mode} must hold an {modes[mode]}")
 
 
 cdef object describe(int name, attribute_type, const char* where):
@@ -151,7 +198,7 @@ def backend_set_attribute(descriptor, attribute_name, attribute_type, array_of_e
     cdef int name = marshal.signed_integer(attribute_name, 4, "backend_set_attribute: attribute_name")
     attribute = describe(name, attribute_type, "backend_set_attribute: attribute_type")
     cdef bytes where = attribute.label
-    if attribute.read_only:
+    if attribute.read_only or attribute.is_question:
         raise AttributeError(f"{where.decode()} is read-only")
     if held.finalized:
         raise ValueError(f"{where.decode()} cannot be set, because the descriptor is finalized")
@@ -184,7 +231,7 @@ def backend_set_attribute(descriptor, attribute_name, attribute_type, array_of_e
         )
     if name in held.kept:  # cuDNN adds to some lists instead of replacing them
         alive += held.kept[name][1]
-    held.kept[name] = (tuple(items) if attribute.many else items[0], alive)
+    held.kept[name] = (tuple(items), alive)
 
 
 cdef list as_items(values, attribute):
@@ -220,7 +267,7 @@ cdef store(void* data, Py_ssize_t index, item, str word, attribute, list alive):
         alive.append(held)
         (<void**>data)[index] = held.ptr
     elif word == "SHAPES":
-        (<void**>data)[index] = nested_vectors(item, where, alive)
+        store_vectors(<size_t*>data, item, where, alive)
     elif "HOST_VALUE" in attribute.types and isinstance(item, np.generic):
         (<void**>data)[index] = host_copy(item.tobytes(), alive)
     elif "DEVICE_POINTER" in attribute.types:
@@ -247,7 +294,7 @@ cdef void* host_copy(bytes content, list alive) except NULL:
     return buffer.data
 
 
-cdef void* nested_vectors(rows, const char* where, list alive) except NULL:
+cdef store_vectors(size_t* vector, rows, const char* where, list alive):
     """cuDNN reads a std::vector<std::vector<int64_t>> here. A vector is its start, its end and its capacity's end."""
     cdef marshal.Integers row
     cdef size_t start, end
@@ -258,9 +305,8 @@ cdef void* nested_vectors(rows, const char* where, list alive) except NULL:
         start = <size_t>row.data
         end = start + 8 * row.length
         bounds += [start, end, end]
-    start = <size_t>host_copy(np.array(bounds, np.uintp).tobytes(), alive)
-    end = start + sizeof(void*) * len(bounds)
-    return host_copy(np.array([start, end, end], np.uintp).tobytes(), alive)
+    vector[0] = <size_t>host_copy(np.array(bounds, np.uintp).tobytes(), alive)
+    vector[1] = vector[2] = vector[0] + sizeof(void*) * len(bounds)
 
 
 cdef int64_t fetch(Resource held, int name, int code, int64_t capacity, void* data) except -1:
@@ -295,10 +341,15 @@ def backend_get_attribute(descriptor, attribute_name, attribute_type=None, reque
     if limit is not None:
         limit = marshal.unsigned_integer(limit, 4, "backend_get_attribute: requested_element_count")
     cdef str word = attribute.types[0]
-    if len(attribute.kinds) > 1 or word in ("HOST_VALUE", "SHAPES"):  # cuDNN cannot fill what has no one type
-        if name not in held.kept:
-            raise errors.NotSupportedError(f"{attribute.label.decode()} can be read only where it was set")
-        return (held.kept[name][0] if attribute.many else (held.kept[name][0],))[:limit]
+    if attribute.is_question:
+        raise TypeError(f"{attribute.label.decode()} is a question about another descriptor: call it with that one")
+    if word in ("BACKEND_DESCRIPTOR", "HANDLE", "HOST_VALUE", "SHAPES") and not attribute.read_only:
+        if name in held.kept:
+            return given(held, name)[:limit]
+        if name in ATTRIBUTES and built_here(held):  # cuDNN would follow the null pointer that it holds
+            return ()
+    if len(attribute.kinds) > 1 or word in ("HOST_VALUE", "SHAPES"):  # there is no one type to fill
+        raise errors.NotSupportedError(f"{attribute.label.decode()} can be read only where it was set")
 
     # A short buffer would be filled without complaint, so ask for the length first.
     cdef int code = CODES[word]
@@ -319,6 +370,13 @@ def backend_get_attribute(descriptor, attribute_name, attribute_type=None, reque
     if word == "BACKEND_DESCRIPTOR":
         return tuple([filled(slot, held) for slot in slots[:count]])
     return tuple([load(buffer.data, index, word, held) for index in range(count)])
+
+
+cdef bint built_here(Resource held):
+    """Whether all it holds was set one attribute at a time: not borrowed, filled by cuDNN or read from JSON."""
+    return held.destroy != NULL and all(
+        [name in ATTRIBUTES and "CHAR" not in ATTRIBUTES[name].types for name in held.kept]
+    )
 
 
 cdef object filled(Descriptor slot, Resource source):

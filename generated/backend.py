@@ -522,7 +522,6 @@ class OperationGraph(_Typed):
     ops: _Attribute[Sequence[Operation]] = _Attribute(801)
     engine_global_count: _Attribute[int] = _Attribute(802)
     is_dynamic_shape_enabled: _Attribute[bool] = _Attribute(803)
-    is_same_topology: _Attribute[OperationGraph] = _Attribute(804)
     is_override_shape_enabled: _Attribute[bool] = _Attribute(805)
     mode: _Attribute[enums.BackendOperationGraphMode] = _Attribute(806)
 
@@ -532,7 +531,6 @@ class OperationGraph(_Typed):
         handle: descriptors.Handle | None = None,
         ops: Sequence[Operation] | None = None,
         is_dynamic_shape_enabled: bool | None = None,
-        is_same_topology: OperationGraph | None = None,
         is_override_shape_enabled: bool | None = None,
         mode: enums.BackendOperationGraphMode | None = None,
     ) -> None:
@@ -541,11 +539,14 @@ class OperationGraph(_Typed):
                 800: handle,
                 801: ops,
                 803: is_dynamic_shape_enabled,
-                804: is_same_topology,
                 805: is_override_shape_enabled,
                 806: mode,
             }
         )
+
+    def is_same_topology(self, subject: OperationGraph) -> bool:
+        """CUDNN_ATTR_OPERATIONGRAPH_IS_SAME_TOPOLOGY."""
+        return _attributes._ask(self, 804, subject)
 
 
 class VariantPack(_Typed):
@@ -1284,25 +1285,23 @@ class KernelCache(_Typed):
     kind = enums.BackendDescriptorType(34)
 
     operation_graph: _Attribute[OperationGraph] = _Attribute(2400)
-    is_enginecfg_kernel_cached: _Attribute[EngineConfig] = _Attribute(2401)
     json_representation: _Attribute[str] = _Attribute(2402)
     revision: _Attribute[int] = _Attribute(2403)
     entry_count: _Attribute[int] = _Attribute(2404)
 
     def __init__(
-        self,
-        *,
-        operation_graph: OperationGraph | None = None,
-        is_enginecfg_kernel_cached: EngineConfig | None = None,
-        json_representation: str | None = None,
+        self, *, operation_graph: OperationGraph | None = None, json_representation: str | None = None
     ) -> None:
         super().__init__(
             {
                 2400: operation_graph,
-                2401: is_enginecfg_kernel_cached,
                 2402: json_representation,
             }
         )
+
+    def is_enginecfg_kernel_cached(self, subject: EngineConfig) -> bool:
+        """CUDNN_ATTR_KERNEL_CACHE_IS_ENGINECFG_KERNEL_CACHED."""
+        return _attributes._ask(self, 2401, subject)
 
 
 class OperationPagedCacheLoad(Operation):

@@ -35,6 +35,7 @@ class Attribute:
     many: bool
     kinds: list[Kind]  # of the descriptors that it takes
     read_only: bool
+    is_question: bool
     annotation: str = ""
 
     @property
@@ -51,6 +52,8 @@ class Kind:
     name: str  # OperationGraph
     prefixes: list[str]
     requires: list[str]  # attributes without which finalizing crashes; "a|b" is met by either
+    axis: list[str]
+    modes: dict[str, str]
     attributes: list[Attribute] = field(default_factory=list, repr=False)
 
     @property
@@ -61,6 +64,10 @@ class Kind:
     def required_values(self) -> tuple[tuple[int, ...], ...]:
         groups = (tuple(a.value for a in self.attributes if a.name in group.split("|")) for group in self.requires)
         return tuple(filter(None, groups))
+
+    @property
+    def axis_values(self) -> tuple[int, ...]:
+        return tuple(a.value for name in self.axis for a in self.attributes if a.name == name)
 
 
 @dataclass
@@ -80,7 +87,8 @@ def build_backend(api: Api, overrides: Overrides) -> Backend:
         short = member.name.removeprefix("CUDNN_BACKEND_").removesuffix("_DESCRIPTOR")
         override = overrides.kinds.get(short) or {}
         name, prefixes = override.get("name", camel(short)), [short, *override.get("prefixes", ())]
-        kinds.append(Kind(member.name, member.value, short, name, prefixes, override.get("requires", [])))
+        checks = override.get("requires", []), override.get("axis", []), override.get("modes", {})
+        kinds.append(Kind(member.name, member.value, short, name, prefixes, *checks))
     backend = Backend(kinds, _enum_types(api, overrides), [])
     # Of two names for one attribute, the deprecated one gets no property.
     members = sorted(api.enums["cudnnBackendAttributeName_t"].members, key=lambda member: not member.deprecated)
@@ -119,11 +127,11 @@ def _type_by_rule(short: str) -> str | None:
 def _attribute(c_name: str, value: int, name: str, written: str, backend: Backend) -> Attribute:
     """`written` is as in backend.toml: `read INT64 | Tensor[]`."""
     read_only, many = written.startswith("read "), written.endswith("[]")
-    attribute = Attribute(c_name, value, name, [], many, [], read_only)
+    attribute = Attribute(c_name, value, name, [], many, [], read_only, written.startswith("ask "))
     classes = {kind.name: [kind] for kind in backend.kinds}
     classes["Operation"] = [kind for kind in backend.kinds if kind.is_operation]
     annotations = []
-    for word in written.removeprefix("read ").removesuffix("[]").split(" | "):
+    for word in written.removeprefix("read ").removeprefix("ask ").removesuffix("[]").split(" | "):
         if word in classes:
             attribute.kinds = classes[word]
             annotations.append(word)

@@ -61,7 +61,9 @@ def _generate(arguments: argparse.Namespace) -> int:
     changed = output.write(folder, files)
     if arguments.out is None:
         _record_prefixes(bindings.new_prefixes)
-    print(f"{folder}: {len(bindings.api.functions)} functions of {version}; {len(changed)} of {len(files)} files changed")
+    print(
+        f"{folder}: {len(bindings.api.functions)} functions of {version}; {len(changed)} of {len(files)} files changed"
+    )
     return SUCCESS
 
 

@@ -92,7 +92,9 @@ def _add_type(api: Api, cursor: Any) -> None:
         case "incomplete":
             api.opaques[name] = Opaque(name, canonical.get_declaration().spelling, False, deprecated)
         case "opaque":
-            api.opaques[name] = Opaque(name, canonical.get_pointee().get_declaration().spelling or None, True, deprecated)
+            api.opaques[name] = Opaque(
+                name, canonical.get_pointee().get_declaration().spelling or None, True, deprecated
+            )
         case "callback":
             api.callbacks[name] = _function(cursor, canonical.get_pointee().get_result())
 

@@ -13,7 +13,9 @@ def label(text: str) -> str:
 
 def c_type(ctype: CType, depth: int | None = None) -> str:
     """The type as a module that cimports capi writes it, with `depth` pointers if that is given."""
-    builtin = ctype.category in ("void", "char", "real", "integer") and (ctype.name == "size_t" or "_t" not in ctype.name)
+    builtin = ctype.category in ("void", "char", "real", "integer") and (
+        ctype.name == "size_t" or "_t" not in ctype.name
+    )
     stars = "*" * (ctype.depth if depth is None else depth)
     return f"{'' if builtin else 'capi.'}{ctype.name}{stars}"
 

@@ -187,7 +187,9 @@ class _Builder:
         self.declare(argument, "void*", value, f"<{c_type(argument.type)}>{{}}" if typed else "{}")
 
     def scale(self, argument: Argument) -> None:
-        name = self.accept(argument, "float", f"a scale, passed in the precision that {snake(argument.typed_by)} demands")
+        name = self.accept(
+            argument, "float", f"a scale, passed in the precision that {snake(argument.typed_by)} demands"
+        )
         value = f"_tensors.scale({name}, {self.data_type(argument)}, {label(self.where(argument))})"
         self.declare(argument, "marshal.Scalar", value, "&{}")
 
@@ -219,7 +221,9 @@ class _Builder:
 
     def text(self, argument: Argument) -> None:
         name = self.accept(argument, "str", "text")
-        self.declare(argument, "marshal.Buffer", f"marshal.encoded({name}, {label(self.where(argument))})", "<char*>{}.data")
+        self.declare(
+            argument, "marshal.Buffer", f"marshal.encoded({name}, {label(self.where(argument))})", "<char*>{}.data"
+        )
 
     def capacity(self, argument: Argument) -> None:
         self.declare(argument, c_type(argument.type), "0" if argument.value == "ask" else self.size(argument.value))
@@ -255,13 +259,17 @@ class _Builder:
 
     def structs_out(self, argument: Argument) -> None:
         cls, pointer, capacity = type_name(argument.type.name), c_type(argument.type), self.other(argument.length)
-        value = f"marshal.records({_local(capacity)}, sizeof({c_type(argument.type, 0)}), {label(self.where(capacity))})"
+        value = (
+            f"marshal.records({_local(capacity)}, sizeof({c_type(argument.type, 0)}), {label(self.where(capacity))})"
+        )
         local = self.declare(argument, "marshal.Buffer", value, f"<{pointer}>{{}}.data")
         expression = f"_structs.{snake(cls)}_list(<{pointer}>{local}.data, {_local(self.other(argument.count))})"
         self.give(argument, f"list[structs.{cls}]", expression)
 
     def text_out(self, argument: Argument) -> None:
-        local = self.declare(argument, "marshal.Buffer", f"marshal.Buffer({self.size(argument.length)})", "<char*>{}.data")
+        local = self.declare(
+            argument, "marshal.Buffer", f"marshal.Buffer({self.size(argument.length)})", "<char*>{}.data"
+        )
         self.give(argument, "str", f"marshal.text(<char*>{local}.data)")
 
 
