@@ -33,7 +33,7 @@ def extensions() -> list[Extension]:
         Extension(
             ".".join(path.with_suffix("").parts),
             [str(path)],
-            extra_compile_args=["-O2", "-g0"],
+            extra_compile_args=["-O2", "-g0", *os.environ.get("CUDNN_CY_CFLAGS", "").split()],
             libraries=["dl"],
         )
         for path in sources
@@ -46,7 +46,12 @@ if __name__ == "__main__":
             extensions(),
             build_dir="build/cython",
             nthreads=JOBS,
-            compiler_directives={"language_level": 3, "binding": True, "annotation_typing": False, "auto_pickle": False},
+            compiler_directives={
+                "language_level": 3,
+                "binding": True,
+                "annotation_typing": False,
+                "auto_pickle": False,
+            },
         ),
         cmdclass={"build_py": FreshBuildPy},
         options={"build_ext": {"parallel": JOBS}},

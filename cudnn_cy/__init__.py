@@ -1,1 +1,24 @@
-"""All of cuDNN 9 for Python and Cython."""
+"""All of cuDNN 9 for Python and Cython. Importing it loads neither cuDNN nor the CUDA driver."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+__version__ = "0.1.0"
+
+if _TYPE_CHECKING:
+    from cudnn_cy import bindings as bindings
+    from cudnn_cy._public import *  # noqa: F403
+else:
+    # Everything is imported on first use, so that importing the package costs next to nothing.
+    def __getattr__(name: str) -> object:
+        if name == "bindings":
+            return _import_module(f"{__name__}.{name}")
+        if name == "__all__" or not name.startswith("_"):
+            public = _import_module(f"{__name__}._public")
+            globals().update({each: getattr(public, each) for each in public.__all__}, __all__=public.__all__)
+            if name in globals():
+                return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*__getattr__("__all__"), "bindings", "__version__"})

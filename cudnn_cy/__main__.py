@@ -1,0 +1,5 @@
+import sys
+
+from cudnn_cy._cli import main
+
+sys.exit(main())
