@@ -1,0 +1,1 @@
+"""From a program to steps that cuDNN accepts: rewrite, choose layouts, partition, lower, plan memory, link."""

@@ -1,0 +1,187 @@
+"""Values, the nodes that compute them, and programs. A node never changes, so a graph is just its results."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
+
+Shape: TypeAlias = tuple[int, ...]
+Operand: TypeAlias = "Value | bool | int | float"
+GradientRule: TypeAlias = Callable[..., Sequence["Value | None"]]
+
+MAX_RANK = 8
+
+_serials = itertools.count()
+PRIMITIVES: dict[str, Primitive] = {}
+
+
+class Primitive:
+    """An operation that the compiler knows.
+
+    `shape_rule(*inputs, **params)` gives the shape and dtype of each output. The gradient rule is called with the node
+    and one cotangent for each output (None if it is unused), and gives one for each input (None if it has none). Its
+    results may still be broadcast or of another float type: `gradients.backward` mends that.
+    """
+
+    def __init__(
+        self, name: str, shape_rule: Callable[..., Sequence[tuple[Shape, str]]], *, effect: bool = False
+    ) -> None:
+        self.name = name
+        self.shape_rule = shape_rule
+        self.effect = effect  # such a node is never dropped, merged, repeated or folded
+        self.gradient_rule: GradientRule | None = None
+        PRIMITIVES[name] = self
+
+    def gradient(self, rule: GradientRule) -> GradientRule:
+        """Decorates the gradient rule."""
+        self.gradient_rule = rule
+        return rule
+
+    def apply(self, *inputs: Value, **params: Any) -> tuple[Value, ...]:
+        """Adds a node. The parameters must be hashable, and compare equal when they mean the same."""
+        return Node(self, inputs, params).outputs
+
+    def __call__(self, *inputs: Value, **params: Any) -> Value:
+        return Node(self, inputs, params).outputs[0]
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Node:
+    __slots__ = ("inputs", "op", "outputs", "params", "serial")
+
+    def __init__(self, op: Primitive, inputs: tuple[Value, ...], params: Mapping[str, Any]) -> None:
+        self.op = op
+        self.inputs = inputs
+        self.params = params
+        self.serial = next(_serials)  # inputs exist first, so this order is topological
+        self.outputs = tuple(Value(self, shape, dtype) for shape, dtype in op.shape_rule(*inputs, **params))
+
+    @property
+    def output(self) -> Value:
+        return self.outputs[0]
+
+    @property
+    def name(self) -> str:
+        """What users call it."""
+        return str(self.params.get("mode", self.op.name))
+
+    def __repr__(self) -> str:
+        return f"{self.name}({', '.join(map(repr, self.inputs))})"
+
+
+class Value:
+    """One array in a graph. It compares by identity; its arithmetic operators add nodes."""
+
+    __slots__ = ("dtype", "node", "shape", "size")
+
+    def __init__(self, node: Node, shape: Shape, dtype: str) -> None:
+        if len(shape) > MAX_RANK:
+            raise ValueError(f"{node.name}: the shape {shape} has more than {MAX_RANK} dimensions")
+        self.node = node
+        self.shape = shape
+        self.dtype = dtype
+        self.size = math.prod(shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def op(self) -> Primitive:
+        return self.node.op
+
+    @property
+    def weak(self) -> bool:
+        """A Python number, or arithmetic on nothing else: it takes the type of the array it meets."""
+        return bool(self.node.params.get("weak"))
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}[{','.join(map(str, self.shape))}]"
+
+    def __add__(self, other: Operand) -> Value:
+        return _pointwise("add", self, other)
+
+    def __radd__(self, other: Operand) -> Value:
+        return _pointwise("add", other, self)
+
+    def __sub__(self, other: Operand) -> Value:
+        return _pointwise("sub", self, other)
+
+    def __rsub__(self, other: Operand) -> Value:
+        return _pointwise("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Value:
+        return _pointwise("mul", self, other)
+
+    def __rmul__(self, other: Operand) -> Value:
+        return _pointwise("mul", other, self)
+
+    def __truediv__(self, other: Operand) -> Value:
+        return _pointwise("div", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Value:
+        return _pointwise("div", other, self)
+
+    def __neg__(self) -> Value:
+        return _pointwise("neg", self)
+
+
+def _pointwise(mode: str, *operands: Operand) -> Value:
+    from cudnn_cy._ir.pointwise import pointwise  # which is built on this module
+
+    return pointwise(mode, *operands)
+
+
+@dataclass(frozen=True)
+class Program:
+    """A whole call. Every read sees the inputs as they were before it; the stores take effect at its end."""
+
+    inputs: tuple[Value, ...]  # INPUT nodes, one for each array that is passed
+    outputs: tuple[Value, ...]  # each is returned in a new array
+    scalars: tuple[Value, ...] = ()  # SCALAR nodes, one for each float that is passed
+    stores: tuple[tuple[int, Value], ...] = ()  # an index into `inputs`, and the value of its type that overwrites it
+    effects: tuple[Value, ...] = ()  # computed even if nothing uses them
+    any_layout: frozenset[int] = field(default_factory=frozenset)  # the outputs whose strides the compiler may choose
+
+    @property
+    def results(self) -> list[Value]:
+        return [*self.outputs, *(value for _, value in self.stores), *self.effects]
+
+    def nodes(self) -> list[Node]:
+        return ancestors(self.results)
+
+    def with_results(self, mapping: Mapping[Value, Value]) -> Program:
+        return replace(
+            self,
+            outputs=tuple(mapping[value] for value in self.outputs),
+            stores=tuple((slot, mapping[value]) for slot, value in self.stores),
+            effects=tuple(mapping[value] for value in self.effects),
+        )
+
+
+def ancestors(values: Iterable[Value], stop: Callable[[Value], bool] = lambda value: False) -> list[Node]:
+    """The nodes that `values` depend on, in the order of their creation. It does not go behind a value to `stop` at."""
+    seen: set[Node] = set()
+    pending = list(values)
+    while pending:
+        value = pending.pop()
+        if value.node not in seen and not stop(value):
+            seen.add(value.node)
+            pending.extend(value.node.inputs)
+    return sorted(seen, key=lambda node: node.serial)
+
+
+def substitute(values: Sequence[Value], mapping: Mapping[Value, Value]) -> list[Value]:
+    """`values` computed from the replacements in `mapping`, which have the shapes and dtypes of what they replace."""
+    new = dict(mapping)
+    for node in ancestors(values, stop=mapping.__contains__):
+        inputs = tuple(new[value] for value in node.inputs)
+        copy = node if inputs == node.inputs else Node(node.op, inputs, node.params)
+        for old, made in zip(node.outputs, copy.outputs, strict=True):
+            new.setdefault(old, made)
+    return [new[value] for value in values]

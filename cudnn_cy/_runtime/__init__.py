@@ -1,0 +1,1 @@
+"""Runs compiled steps: the executor, handles and workspace."""

@@ -1,0 +1,32 @@
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from cudnn_cy.bindings import Descriptor, backend
+
+_Addresses: TypeAlias = Sequence[tuple[int, int]]
+
+class Step:
+    def __init__(self, addresses: _Addresses, keep: object = None) -> None: ...
+
+class PlanLock: ...
+
+class BackendStep(Step):
+    def __init__(
+        self, plan: backend.ExecutionPlan, lock: PlanLock, uids: Sequence[int], addresses: _Addresses
+    ) -> None: ...
+
+class Kernel:
+    def __init__(self, cubin: bytes) -> None: ...
+
+class KernelStep(Step):
+    def __init__(self, kernel: Kernel, blocks: int, threads: int, addresses: _Addresses, constants: bytes) -> None: ...
+
+class FixedStep(Step):
+    def __init__(
+        self,
+        descriptors: Sequence[Descriptor | None],
+        integers: Sequence[int],
+        reals: Sequence[float],
+        addresses: _Addresses,
+        is_double: bool,
+    ) -> None: ...

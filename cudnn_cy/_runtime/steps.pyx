@@ -1,0 +1,180 @@
+"""The kinds of step. Each is given its addresses as (base, offset) pairs, and queues its work without the GIL."""
+
+from cpython.mem cimport PyMem_Calloc, PyMem_Free
+from cpython.pythread cimport (
+    WAIT_LOCK,
+    PyThread_acquire_lock,
+    PyThread_allocate_lock,
+    PyThread_free_lock,
+    PyThread_release_lock,
+)
+from libc.stdint cimport int64_t
+from libc.string cimport memcpy
+
+from cudnn_cy._core cimport driver
+from cudnn_cy._core.driver cimport cu
+from cudnn_cy.bindings cimport capi
+from cudnn_cy.bindings.capi cimport check_status
+
+cdef enum:
+    MAX_OPERANDS = 256
+    MAX_KERNEL_BYTES = 4096
+
+cdef HostScalar ONE = HostScalar(1, 1), ZERO = HostScalar(0, 0)
+
+
+cdef void* zeroed(size_t count, size_t size) except NULL:
+    cdef void* memory = PyMem_Calloc(count + 1, size)
+    if memory == NULL:
+        raise MemoryError
+    return memory
+
+
+cdef class Step:
+    def __init__(self, addresses, keep=None):
+        if len(addresses) > MAX_OPERANDS:
+            raise ValueError(f"a step has at most {<int>MAX_OPERANDS} operands")
+        self.count = len(addresses)
+        self.addresses = <Address*>zeroed(self.count, sizeof(Address))
+        for index, (base, offset) in enumerate(addresses):
+            self.addresses[index] = Address(base, offset)
+        self.keep = keep
+
+    def __dealloc__(self):
+        PyMem_Free(self.addresses)
+
+    cdef int run(self, Frame* frame) except -1 nogil:
+        return 0
+
+
+cdef class PlanLock:
+    """An execution plan serves one thread at a time, and may be part of many steps."""
+
+    cdef PyThread_type_lock lock
+
+    def __cinit__(self):
+        self.lock = PyThread_allocate_lock()
+        if self.lock == NULL:
+            raise MemoryError
+
+    def __dealloc__(self):
+        if self.lock != NULL:
+            PyThread_free_lock(self.lock)
+
+
+cdef class BackendStep(Step):
+    """One execution plan. The addresses are those of `uids`, then the workspace."""
+
+    def __init__(self, plan, PlanLock lock not None, uids, addresses):
+        Step.__init__(self, addresses, (plan, lock))
+        self.plan = <void*><size_t>plan.ptr
+        self.lock = lock.lock
+        self.uids = <int64_t*>zeroed(len(uids), sizeof(int64_t))
+        for index, uid in enumerate(uids):
+            self.uids[index] = uid
+
+    def __dealloc__(self):
+        PyMem_Free(self.uids)
+
+    cdef int run(self, Frame* frame) except -1 nogil:
+        cdef void* pointers[MAX_OPERANDS]
+        cdef Py_ssize_t index, count = self.count - 1
+        cdef void* pack = NULL
+        for index in range(self.count):
+            pointers[index] = at(self, frame, index)
+        # A finalized variant pack cannot be changed, so each call makes its own.
+        check_status(capi.cudnnBackendCreateDescriptor(capi.CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR, &pack))
+        cdef capi.cudnnStatus_t status = fill(pack, self.uids, pointers, count)
+        if status == capi.CUDNN_STATUS_SUCCESS:
+            PyThread_acquire_lock(self.lock, WAIT_LOCK)
+            status = capi.cudnnBackendExecute(frame.handle, self.plan, pack)
+            PyThread_release_lock(self.lock)
+        capi.cudnnBackendDestroyDescriptor(pack)
+        return check_status(status)
+
+
+cdef inline capi.cudnnStatus_t fill(void* pack, int64_t* uids, void** pointers, Py_ssize_t count) noexcept nogil:
+    cdef capi.cudnnStatus_t status = capi.cudnnBackendSetAttribute(
+        pack, capi.CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, capi.CUDNN_TYPE_INT64, count, uids
+    )
+    if status == capi.CUDNN_STATUS_SUCCESS:
+        status = capi.cudnnBackendSetAttribute(
+            pack, capi.CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, capi.CUDNN_TYPE_VOID_PTR, count, pointers
+        )
+    if status == capi.CUDNN_STATUS_SUCCESS:
+        status = capi.cudnnBackendSetAttribute(
+            pack, capi.CUDNN_ATTR_VARIANT_PACK_WORKSPACE, capi.CUDNN_TYPE_VOID_PTR, 1, &pointers[count]
+        )
+    return capi.cudnnBackendFinalize(pack) if status == capi.CUDNN_STATUS_SUCCESS else status
+
+
+cdef class Kernel:
+    """The function `main_` of a cubin, loaded on the current GPU."""
+
+    cdef void* module
+    cdef void* function
+    cdef int device
+
+    def __init__(self, bytes cubin not None):
+        self.device = driver.current_device()
+        cdef int mode = driver.relax_capture_mode()
+        try:
+            driver.check(cu.ModuleLoadData(&self.module, <char*>cubin))
+            driver.check(cu.ModuleGetFunction(&self.function, self.module, "main_"))
+        finally:
+            driver.restore_capture_mode(mode)
+
+    def __dealloc__(self):
+        cdef int mode
+        if self.module != NULL:
+            mode = driver.relax_capture_mode()
+            cu.ModuleUnload(self.module)  # waits for launches that are still queued
+            driver.restore_capture_mode(mode)
+
+
+cdef class KernelStep(Step):
+    """One launch of a kernel with one struct parameter: eight bytes for each address, then `constants`.
+
+    For an address among the host scalars, the eight bytes are the double that it points to.
+    """
+
+    def __init__(self, Kernel kernel not None, unsigned blocks, unsigned threads, addresses, bytes constants not None):
+        Step.__init__(self, addresses, kernel)
+        if 8 * self.count + len(constants) > MAX_KERNEL_BYTES:
+            raise ValueError(f"a kernel takes at most {<int>MAX_KERNEL_BYTES} bytes of arguments")
+        self.function = kernel.function
+        self.blocks = blocks
+        self.threads = threads
+        self.constants = constants
+        self.constants_data = constants
+        self.constants_size = len(constants)
+
+    cdef int run(self, Frame* frame) except -1 nogil:
+        cdef void* words[MAX_KERNEL_BYTES // 8]
+        cdef void* parameter = words
+        cdef Py_ssize_t index
+        for index in range(self.count):
+            words[index] = at(self, frame, index)
+            if self.addresses[index].base == SCALARS:
+                memcpy(&words[index], words[index], 8)
+        memcpy(&words[self.count], self.constants_data, self.constants_size)
+        return driver.check(
+            cu.LaunchKernel(self.function, self.blocks, 1, 1, self.threads, 1, 1, 0, frame.stream, &parameter, NULL)
+        )
+
+
+cdef class FixedStep(Step):
+    """The base of the fixed-function calls. Each subclass says what it finds in `d`, `n`, `r` and the addresses."""
+
+    def __init__(self, descriptors, integers, reals, addresses, bint is_double):
+        Step.__init__(self, addresses, tuple(descriptors))
+        if len(descriptors) > 12 or len(integers) > 12 or len(reals) > 4:
+            raise ValueError("too many arguments for a fixed-function step")
+        for index, descriptor in enumerate(descriptors):
+            self.d[index] = NULL if descriptor is None else <void*><size_t>descriptor.ptr
+        for index, integer in enumerate(integers):
+            self.n[index] = integer
+        for index, real in enumerate(reals):
+            self.r[index] = real
+        self.one = <void*>&ONE.wide if is_double else <void*>&ONE.narrow
+        self.zero = <void*>&ZERO.wide if is_double else <void*>&ZERO.narrow
