@@ -18,7 +18,8 @@ from cudnn_cy.bindings.capi cimport check_status
 
 cdef enum:
     MAX_OPERANDS = 256
-    MAX_KERNEL_BYTES = 4096
+    MAX_KERNEL_WORDS = 512
+    MAX_KERNEL_BYTES = 8 * MAX_KERNEL_WORDS
 
 cdef HostScalar ONE = HostScalar(1, 1), ZERO = HostScalar(0, 0)
 
@@ -150,7 +151,7 @@ cdef class KernelStep(Step):
         self.constants_size = len(constants)
 
     cdef int run(self, Frame* frame) except -1 nogil:
-        cdef void* words[MAX_KERNEL_BYTES // 8]
+        cdef void* words[MAX_KERNEL_WORDS]
         cdef void* parameter = words
         cdef Py_ssize_t index
         for index in range(self.count):
