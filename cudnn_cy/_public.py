@@ -1,9 +1,14 @@
 """The names that the package exports."""
 
 from cudnn_cy._api.array import DeviceArray, asarray, empty
+from cudnn_cy._api.tensor import Tensor
 from cudnn_cy._core.errors import DriverError, LibraryError, NoDeviceError
+from cudnn_cy._ops import exports as _operations
+from cudnn_cy._ops.exports import *  # noqa: F403
 from cudnn_cy.bindings import errors as _errors
 from cudnn_cy.bindings.errors import *  # noqa: F403
 
 __all__ = ["DeviceArray", "DriverError", "LibraryError", "NoDeviceError", "asarray", "empty"]
+__all__ += ["Tensor"]
+__all__ += _operations.__all__
 __all__ += _errors.__all__

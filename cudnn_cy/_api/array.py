@@ -7,6 +7,7 @@ from typing import Any, SupportsIndex, cast
 
 import numpy as np
 
+from cudnn_cy._api.operators import Operators
 from cudnn_cy._core import array as core
 from cudnn_cy._core import dtypes, host, views
 
@@ -14,11 +15,11 @@ from cudnn_cy._core import dtypes, host, views
 _MAX_BYTES_SHOWN = 1 << 24
 
 
-class DeviceArray(core.ArrayBase):
+class DeviceArray(core.ArrayBase, Operators):
     """An array in GPU memory, made by `asarray` or `empty`.
 
     `numpy()` copies it to the host. Other libraries take it without a copy, through DLPack or
-    `__cuda_array_interface__`.
+    `__cuda_array_interface__`. Its operators and methods run on the GPU and give new arrays, never views.
     """
 
     __module__ = "cudnn_cy"
@@ -35,11 +36,6 @@ class DeviceArray(core.ArrayBase):
         except RuntimeError:  # during a capture, or in a forked child
             return f"DeviceArray({facts})"
         return f"DeviceArray({values}, {facts})"
-
-    def __len__(self) -> int:
-        if self.ndim == 0:
-            raise TypeError("An array of no dimensions has no length.")
-        return self.shape[0]
 
     def __bool__(self) -> bool:
         return bool(self.item())
@@ -76,16 +72,15 @@ def asarray(obj: object, dtype: Any = None) -> DeviceArray:
     """`obj` as a DeviceArray.
 
     A host array, nested list or number is copied to the current GPU; a dense layout such as channels last is kept.
-    Another library's GPU array is shared with no copy, unless `dtype` differs from its own. Conversions are made on the
-    host, and round to nearest even.
+    Another library's GPU array is shared with no copy, unless `dtype` differs from its own: then the GPU converts it,
+    as the `to` method does.
     """
     name = None if dtype is None else dtypes.canonical(dtype)
     shared = core.wrap(obj) if views.is_array(obj) and not isinstance(obj, np.ndarray) else None
     if shared is None:
         return cast(DeviceArray, core.from_host(*host.to_storage(obj, name)))
-    if name is not None and name != shared.dtype:
-        shared = core.from_host(host.convert(core.to_host(shared), shared.dtype, name), name, shared.device)
-    return cast(DeviceArray, shared)
+    array = cast(DeviceArray, shared)
+    return array if name in (None, array.dtype) else cast(DeviceArray, array.to(name))
 
 
 def empty(

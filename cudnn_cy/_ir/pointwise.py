@@ -31,13 +31,13 @@ def broadcast_shapes(shapes: Sequence[Shape], operation: str) -> Shape:
 
 # Operands have the result's rank, or none. Each is converted to `compute` (but a condition to bool), and the result to
 # `dtype`. Half and fp8 types compute in float32. `factor` is the slope of leaky_relu, the alpha of elu and the beta of
-# softplus.
+# softplus. `tie` matters only to the gradient of maximum and minimum.
 POINTWISE = Primitive(
     "pointwise", lambda *xs, mode, dtype, **_: [(broadcast_shapes([x.shape for x in xs], mode), dtype)]
 )
 
 
-def pointwise(mode: str, *operands: Operand, factor: float | None = None) -> Value:
+def pointwise(mode: str, *operands: Operand, factor: float | None = None, tie: float | None = None) -> Value:
     """Applies a mode of GRADIENTS, COMPARISONS or LOGICAL with NumPy's broadcasting and PyTorch's type promotion."""
     values = [as_value(operand) for operand in operands]
     rank = len(broadcast_shapes([value.shape for value in values], mode))
@@ -48,6 +48,8 @@ def pointwise(mode: str, *operands: Operand, factor: float | None = None) -> Val
     if (mode in REAL and not dtypes.is_floating(common)) or (is_number and common == "float64"):
         common = "float64" if weak else promotion.DEFAULT_FLOAT
     extra: dict[str, Any] = {} if factor is None else {"factor": float(factor)}
+    if tie is not None:
+        extra["tie"] = tie
     return POINTWISE(
         *(with_rank(value, rank) if value.ndim else value for value in values),
         mode=mode,
@@ -95,8 +97,11 @@ def sign(x: Value) -> Value:
 _p = pointwise
 
 
-def _choice(mode: str, a: Value, b: Value, dy: Value) -> list[Value]:
-    """Of maximum and minimum. A tie shares the gradient."""
+def _choice(mode: str, a: Value, b: Value, dy: Value, tie: float | None) -> list[Value]:
+    """Of maximum and minimum. Equal operands share the gradient, unless `tie` gives it all to `a` (1) or `b` (0)."""
+    if tie is not None:
+        to_b = _p(mode if tie else {"lt": "le", "gt": "ge"}[mode], a, b)
+        return [where(to_b, 0, dy), where(to_b, dy, 0)]
     share = where(_p("eq", a, b), dy * 0.5, dy)
     return [where(_p(mode, a, b), 0, share), where(_p(mode, b, a), 0, share)]
 
@@ -131,8 +136,8 @@ GRADIENTS: dict[str, Callable[..., Sequence[Value | None]]] = {
     "sub": lambda a, b, dy, **_: [dy, -dy],
     "mul": lambda a, b, dy, **_: [dy * b, dy * a],
     "div": lambda a, b, dy, **_: [dy / b, -dy * (a / b / b)],
-    "maximum": lambda a, b, dy, **_: _choice("lt", a, b, dy),
-    "minimum": lambda a, b, dy, **_: _choice("gt", a, b, dy),
+    "maximum": lambda a, b, dy, tie, **_: _choice("lt", a, b, dy, tie),
+    "minimum": lambda a, b, dy, tie, **_: _choice("gt", a, b, dy, tie),
     "fmod": lambda a, b, dy, **_: [dy, -dy * trunc(a / b)],
     "pow": lambda a, b, dy, **_: _power(a, b, dy),
     "atan2": lambda a, b, dy, **_: [dy * b / (a * a + b * b), -dy * a / (a * a + b * b)],
@@ -167,4 +172,5 @@ GRADIENTS: dict[str, Callable[..., Sequence[Value | None]]] = {
 
 @POINTWISE.gradient
 def _(node: Node, dy: Value) -> Sequence[Value | None]:
-    return GRADIENTS[node.params["mode"]](*node.inputs, dy=dy, y=node.output, factor=node.params.get("factor"))
+    rule, factor, tie = GRADIENTS[node.params["mode"]], node.params.get("factor"), node.params.get("tie")
+    return rule(*node.inputs, dy=dy, y=node.output, factor=factor, tie=tie)
