@@ -295,7 +295,7 @@ def convolution_forward(
     """Calls cudnnConvolutionForward, which cuDNN has deprecated.
 
     handle: an open Handle
-    alpha: a scale, passed in the precision that y_desc demands
+    alpha: a number, passed as a double if x_desc is of doubles, else as a float
     x_desc: an open TensorDescriptor
     x: device memory, read, of the extent that x_desc gives
     w_desc: an open FilterDescriptor
@@ -304,7 +304,7 @@ def convolution_forward(
     algo: cudnnConvolutionFwdAlgo_t
     work_space: device memory, written, of the extent that work_space_size_in_bytes gives
     work_space_size_in_bytes: size_t
-    beta: a scale, passed in the precision that y_desc demands
+    beta: a number, passed as a double if x_desc is of doubles, else as a float
     y_desc: an open TensorDescriptor
     y: device memory, written, of the extent that y_desc gives
     """
@@ -332,7 +332,7 @@ def convolution_bias_activation_forward(
     """Calls cudnnConvolutionBiasActivationForward, which cuDNN has deprecated.
 
     handle: an open Handle
-    alpha1: a scale, passed in the precision that y_desc demands
+    alpha1: a number, passed as a double if x_desc is of doubles, else as a float
     x_desc: an open TensorDescriptor
     x: device memory, read, of the extent that x_desc gives
     w_desc: an open FilterDescriptor
@@ -341,7 +341,7 @@ def convolution_bias_activation_forward(
     algo: cudnnConvolutionFwdAlgo_t
     work_space: device memory, written, of the extent that work_space_size_in_bytes gives
     work_space_size_in_bytes: size_t
-    alpha2: a scale, passed in the precision that y_desc demands
+    alpha2: a number, passed as a double if x_desc is of doubles, else as a float
     z_desc: an open TensorDescriptor
     z: device memory, read, of the extent that z_desc gives
     bias_desc: an open TensorDescriptor
@@ -467,7 +467,7 @@ def convolution_backward_data(
     """Calls cudnnConvolutionBackwardData, which cuDNN has deprecated.
 
     handle: an open Handle
-    alpha: a scale, passed in the precision that dx_desc demands
+    alpha: a number, passed as a double if w_desc is of doubles, else as a float
     w_desc: an open FilterDescriptor
     w: device memory, read, of the extent that w_desc gives
     dy_desc: an open TensorDescriptor
@@ -476,7 +476,7 @@ def convolution_backward_data(
     algo: cudnnConvolutionBwdDataAlgo_t
     work_space: device memory, written, of the extent that work_space_size_in_bytes gives
     work_space_size_in_bytes: size_t
-    beta: a scale, passed in the precision that dx_desc demands
+    beta: a number, passed as a double if w_desc is of doubles, else as a float
     dx_desc: an open TensorDescriptor
     dx: device memory, written, of the extent that dx_desc gives
     """
@@ -634,7 +634,7 @@ def convolution_backward_filter(
     """Calls cudnnConvolutionBackwardFilter, which cuDNN has deprecated.
 
     handle: an open Handle
-    alpha: a scale, passed in the precision that dw_desc demands
+    alpha: a number, passed as a double if x_desc is of doubles, else as a float
     x_desc: an open TensorDescriptor
     x: device memory, read, of the extent that x_desc gives
     dy_desc: an open TensorDescriptor
@@ -643,7 +643,7 @@ def convolution_backward_filter(
     algo: cudnnConvolutionBwdFilterAlgo_t
     work_space: device memory, written, of the extent that work_space_size_in_bytes gives
     work_space_size_in_bytes: size_t
-    beta: a scale, passed in the precision that dw_desc demands
+    beta: a number, passed as a double if x_desc is of doubles, else as a float
     dw_desc: an open FilterDescriptor
     dw: device memory, written, of the extent that dw_desc gives
     """
@@ -660,10 +660,10 @@ def convolution_backward_bias(
     """Calls cudnnConvolutionBackwardBias, which cuDNN has deprecated.
 
     handle: an open Handle
-    alpha: a scale, passed in the precision that db_desc demands
+    alpha: a number, passed as a double if dy_desc is of doubles, else as a float
     dy_desc: an open TensorDescriptor
     dy: device memory, read, of the extent that dy_desc gives
-    beta: a scale, passed in the precision that db_desc demands
+    beta: a number, passed as a double if dy_desc is of doubles, else as a float
     db_desc: an open TensorDescriptor
     db: device memory, written, of the extent that db_desc gives
     """

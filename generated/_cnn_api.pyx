@@ -672,7 +672,7 @@ def convolution_forward(
     """Calls cudnnConvolutionForward, which cuDNN has deprecated.
 
     handle: an open Handle
-    alpha: a scale, passed in the precision that y_desc demands
+    alpha: a number, passed as a double if x_desc is of doubles, else as a float
     x_desc: an open TensorDescriptor
     x: device memory, read, of the extent that x_desc gives
     w_desc: an open FilterDescriptor
@@ -681,7 +681,7 @@ def convolution_forward(
     algo: cudnnConvolutionFwdAlgo_t
     work_space: device memory, written, of the extent that work_space_size_in_bytes gives
     work_space_size_in_bytes: size_t
-    beta: a scale, passed in the precision that y_desc demands
+    beta: a number, passed as a double if x_desc is of doubles, else as a float
     y_desc: an open TensorDescriptor
     y: device memory, written, of the extent that y_desc gives
     """
@@ -705,9 +705,9 @@ def convolution_forward(
         work_space_size_in_bytes, 8, "convolution_forward: work_space_size_in_bytes"
     )
     cdef marshal.Scalar c_alpha = _tensors.scale(
-        alpha, _tensors.tensor_type(c_y_desc.ptr), "convolution_forward: alpha"
+        alpha, _tensors.tensor_type(c_x_desc.ptr), "convolution_forward: alpha"
     )
-    cdef marshal.Scalar c_beta = _tensors.scale(beta, _tensors.tensor_type(c_y_desc.ptr), "convolution_forward: beta")
+    cdef marshal.Scalar c_beta = _tensors.scale(beta, _tensors.tensor_type(c_x_desc.ptr), "convolution_forward: beta")
     cdef void* c_x = _tensors.tensor_data(x, c_x_desc.ptr, False, "convolution_forward: x")
     cdef void* c_w = _tensors.filter_data(w, c_w_desc.ptr, False, "convolution_forward: w")
     cdef void* c_work_space = marshal.device_pointer(
@@ -756,7 +756,7 @@ def convolution_bias_activation_forward(
     """Calls cudnnConvolutionBiasActivationForward, which cuDNN has deprecated.
 
     handle: an open Handle
-    alpha1: a scale, passed in the precision that y_desc demands
+    alpha1: a number, passed as a double if x_desc is of doubles, else as a float
     x_desc: an open TensorDescriptor
     x: device memory, read, of the extent that x_desc gives
     w_desc: an open FilterDescriptor
@@ -765,7 +765,7 @@ def convolution_bias_activation_forward(
     algo: cudnnConvolutionFwdAlgo_t
     work_space: device memory, written, of the extent that work_space_size_in_bytes gives
     work_space_size_in_bytes: size_t
-    alpha2: a scale, passed in the precision that y_desc demands
+    alpha2: a number, passed as a double if x_desc is of doubles, else as a float
     z_desc: an open TensorDescriptor
     z: device memory, read, of the extent that z_desc gives
     bias_desc: an open TensorDescriptor
@@ -805,10 +805,10 @@ def convolution_bias_activation_forward(
         work_space_size_in_bytes, 8, "convolution_bias_activation_forward: work_space_size_in_bytes"
     )
     cdef marshal.Scalar c_alpha1 = _tensors.scale(
-        alpha1, _tensors.tensor_type(c_y_desc.ptr), "convolution_bias_activation_forward: alpha1"
+        alpha1, _tensors.tensor_type(c_x_desc.ptr), "convolution_bias_activation_forward: alpha1"
     )
     cdef marshal.Scalar c_alpha2 = _tensors.scale(
-        alpha2, _tensors.tensor_type(c_y_desc.ptr), "convolution_bias_activation_forward: alpha2"
+        alpha2, _tensors.tensor_type(c_x_desc.ptr), "convolution_bias_activation_forward: alpha2"
     )
     cdef void* c_x = _tensors.tensor_data(x, c_x_desc.ptr, False, "convolution_bias_activation_forward: x")
     cdef void* c_w = _tensors.filter_data(w, c_w_desc.ptr, False, "convolution_bias_activation_forward: w")
@@ -1092,7 +1092,7 @@ def convolution_backward_data(
     """Calls cudnnConvolutionBackwardData, which cuDNN has deprecated.
 
     handle: an open Handle
-    alpha: a scale, passed in the precision that dx_desc demands
+    alpha: a number, passed as a double if w_desc is of doubles, else as a float
     w_desc: an open FilterDescriptor
     w: device memory, read, of the extent that w_desc gives
     dy_desc: an open TensorDescriptor
@@ -1101,7 +1101,7 @@ def convolution_backward_data(
     algo: cudnnConvolutionBwdDataAlgo_t
     work_space: device memory, written, of the extent that work_space_size_in_bytes gives
     work_space_size_in_bytes: size_t
-    beta: a scale, passed in the precision that dx_desc demands
+    beta: a number, passed as a double if w_desc is of doubles, else as a float
     dx_desc: an open TensorDescriptor
     dx: device memory, written, of the extent that dx_desc gives
     """
@@ -1125,10 +1125,10 @@ def convolution_backward_data(
         work_space_size_in_bytes, 8, "convolution_backward_data: work_space_size_in_bytes"
     )
     cdef marshal.Scalar c_alpha = _tensors.scale(
-        alpha, _tensors.tensor_type(c_dx_desc.ptr), "convolution_backward_data: alpha"
+        alpha, _tensors.filter_type(c_w_desc.ptr), "convolution_backward_data: alpha"
     )
     cdef marshal.Scalar c_beta = _tensors.scale(
-        beta, _tensors.tensor_type(c_dx_desc.ptr), "convolution_backward_data: beta"
+        beta, _tensors.filter_type(c_w_desc.ptr), "convolution_backward_data: beta"
     )
     cdef void* c_w = _tensors.filter_data(w, c_w_desc.ptr, False, "convolution_backward_data: w")
     cdef void* c_dy = _tensors.tensor_data(dy, c_dy_desc.ptr, False, "convolution_backward_data: dy")
@@ -1519,7 +1519,7 @@ def convolution_backward_filter(
     """Calls cudnnConvolutionBackwardFilter, which cuDNN has deprecated.
 
     handle: an open Handle
-    alpha: a scale, passed in the precision that dw_desc demands
+    alpha: a number, passed as a double if x_desc is of doubles, else as a float
     x_desc: an open TensorDescriptor
     x: device memory, read, of the extent that x_desc gives
     dy_desc: an open TensorDescriptor
@@ -1528,7 +1528,7 @@ def convolution_backward_filter(
     algo: cudnnConvolutionBwdFilterAlgo_t
     work_space: device memory, written, of the extent that work_space_size_in_bytes gives
     work_space_size_in_bytes: size_t
-    beta: a scale, passed in the precision that dw_desc demands
+    beta: a number, passed as a double if x_desc is of doubles, else as a float
     dw_desc: an open FilterDescriptor
     dw: device memory, written, of the extent that dw_desc gives
     """
@@ -1554,10 +1554,10 @@ def convolution_backward_filter(
         work_space_size_in_bytes, 8, "convolution_backward_filter: work_space_size_in_bytes"
     )
     cdef marshal.Scalar c_alpha = _tensors.scale(
-        alpha, _tensors.filter_type(c_dw_desc.ptr), "convolution_backward_filter: alpha"
+        alpha, _tensors.tensor_type(c_x_desc.ptr), "convolution_backward_filter: alpha"
     )
     cdef marshal.Scalar c_beta = _tensors.scale(
-        beta, _tensors.filter_type(c_dw_desc.ptr), "convolution_backward_filter: beta"
+        beta, _tensors.tensor_type(c_x_desc.ptr), "convolution_backward_filter: beta"
     )
     cdef void* c_x = _tensors.tensor_data(x, c_x_desc.ptr, False, "convolution_backward_filter: x")
     cdef void* c_dy = _tensors.tensor_data(dy, c_dy_desc.ptr, False, "convolution_backward_filter: dy")
@@ -1588,10 +1588,10 @@ def convolution_backward_bias(handle, alpha, dy_desc, dy, beta, db_desc, db):
     """Calls cudnnConvolutionBackwardBias, which cuDNN has deprecated.
 
     handle: an open Handle
-    alpha: a scale, passed in the precision that db_desc demands
+    alpha: a number, passed as a double if dy_desc is of doubles, else as a float
     dy_desc: an open TensorDescriptor
     dy: device memory, read, of the extent that dy_desc gives
-    beta: a scale, passed in the precision that db_desc demands
+    beta: a number, passed as a double if dy_desc is of doubles, else as a float
     db_desc: an open TensorDescriptor
     db: device memory, written, of the extent that db_desc gives
     """
@@ -1603,10 +1603,10 @@ def convolution_backward_bias(handle, alpha, dy_desc, dy, beta, db_desc, db):
         db_desc, descriptors.TensorDescriptor, "convolution_backward_bias: db_desc"
     )
     cdef marshal.Scalar c_alpha = _tensors.scale(
-        alpha, _tensors.tensor_type(c_db_desc.ptr), "convolution_backward_bias: alpha"
+        alpha, _tensors.tensor_type(c_dy_desc.ptr), "convolution_backward_bias: alpha"
     )
     cdef marshal.Scalar c_beta = _tensors.scale(
-        beta, _tensors.tensor_type(c_db_desc.ptr), "convolution_backward_bias: beta"
+        beta, _tensors.tensor_type(c_dy_desc.ptr), "convolution_backward_bias: beta"
     )
     cdef void* c_dy = _tensors.tensor_data(dy, c_dy_desc.ptr, False, "convolution_backward_bias: dy")
     cdef void* c_db = _tensors.tensor_data(db, c_db_desc.ptr, True, "convolution_backward_bias: db")

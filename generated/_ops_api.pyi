@@ -154,10 +154,10 @@ def transform_tensor(
     """Calls cudnnTransformTensor, which cuDNN has deprecated.
 
     handle: an open Handle
-    alpha: a scale, passed in the precision that y_desc demands
+    alpha: a number, passed as a double if x_desc or y_desc is of doubles, else as a float
     x_desc: an open TensorDescriptor
     x: device memory, read, of the extent that x_desc gives
-    beta: a scale, passed in the precision that y_desc demands
+    beta: a number, passed as a double if x_desc or y_desc is of doubles, else as a float
     y_desc: an open TensorDescriptor
     y: device memory, written, of the extent that y_desc gives
     """
@@ -176,10 +176,10 @@ def transform_tensor_ex(
 
     handle: an open Handle
     trans_desc: an open TensorTransformDescriptor
-    alpha: a scale, passed in the precision that dest_desc demands
+    alpha: a number, passed as a double if src_desc is of doubles, else as a float
     src_desc: an open TensorDescriptor
     src_data: device memory, read, of the extent that src_desc gives
-    beta: a scale, passed in the precision that dest_desc demands
+    beta: a number, passed as a double if src_desc is of doubles, else as a float
     dest_desc: an open TensorDescriptor
     dest_data: device memory, written, of the extent that dest_desc gives
     """
@@ -196,10 +196,10 @@ def add_tensor(
     """Calls cudnnAddTensor, which cuDNN has deprecated.
 
     handle: an open Handle
-    alpha: a scale, passed in the precision that c_desc demands
+    alpha: a number, passed as a double if a_desc is of doubles, else as a float
     a_desc: an open TensorDescriptor
     a: device memory, read, of the extent that a_desc gives
-    beta: a scale, passed in the precision that c_desc demands
+    beta: a number, passed as a double if a_desc is of doubles, else as a float
     c_desc: an open TensorDescriptor
     c: device memory, written, of the extent that c_desc gives
     """
@@ -243,13 +243,13 @@ def op_tensor(
 
     handle: an open Handle
     op_tensor_desc: an open OpTensorDescriptor
-    alpha1: a scale, passed in the precision that c_desc demands
+    alpha1: a number, passed as a double if a_desc is of doubles, else as a float
     a_desc: an open TensorDescriptor
     a: device memory, read, of the extent that a_desc gives
-    alpha2: a scale, passed in the precision that c_desc demands
+    alpha2: a number, passed as a double if a_desc is of doubles, else as a float
     b_desc: an open TensorDescriptor
     b: device memory, read, of the extent that b_desc gives
-    beta: a scale, passed in the precision that c_desc demands
+    beta: a number, passed as a double if a_desc is of doubles, else as a float
     c_desc: an open TensorDescriptor
     c: device memory, written, of the extent that c_desc gives
     """
@@ -337,10 +337,10 @@ def reduce_tensor(
     indices_size_in_bytes: size_t
     workspace: device memory, written, of the extent that workspace_size_in_bytes gives
     workspace_size_in_bytes: size_t
-    alpha: a scale, passed in the precision that c_desc demands
+    alpha: a number, passed as a double if a_desc is of doubles, else as a float
     a_desc: an open TensorDescriptor
     a: device memory, read, of the extent that a_desc gives
-    beta: a scale, passed in the precision that c_desc demands
+    beta: a number, passed as a double if a_desc is of doubles, else as a float
     c_desc: an open TensorDescriptor
     c: device memory, written, of the extent that c_desc gives
     """
@@ -353,7 +353,7 @@ def set_tensor(
     handle: an open Handle
     y_desc: an open TensorDescriptor
     y: device memory, written, of the extent that y_desc gives
-    value_ptr: one value, stored in the data type of y_desc
+    value_ptr: a number, passed as a double if y_desc is of doubles, else as a float
     """
 
 def scale_tensor(
@@ -364,7 +364,7 @@ def scale_tensor(
     handle: an open Handle
     y_desc: an open TensorDescriptor
     y: device memory, written, of the extent that y_desc gives
-    alpha: a scale, passed in the precision that y_desc demands
+    alpha: a number, passed as a double if y_desc is of doubles, else as a float
     """
 
 def set_filter_4d_descriptor(
@@ -439,10 +439,10 @@ def transform_filter(
 
     handle: an open Handle
     trans_desc: an open TensorTransformDescriptor
-    alpha: a scale, passed in the precision that dest_desc demands
+    alpha: a number, passed as a double if src_desc is of doubles, else as a float
     src_desc: an open FilterDescriptor
     src_data: device memory, read, of the extent that src_desc gives
-    beta: a scale, passed in the precision that dest_desc demands
+    beta: a number, passed as a double if src_desc is of doubles, else as a float
     dest_desc: an open FilterDescriptor
     dest_data: device memory, written, of the extent that dest_desc gives
     """
@@ -463,10 +463,10 @@ def softmax_forward(
     handle: an open Handle
     algo: cudnnSoftmaxAlgorithm_t
     mode: cudnnSoftmaxMode_t
-    alpha: a scale, passed in the precision that y_desc demands
+    alpha: a number, passed as a double if x_desc is of doubles, else as a float
     x_desc: an open TensorDescriptor
     x: device memory, read, of the extent that x_desc gives
-    beta: a scale, passed in the precision that y_desc demands
+    beta: a number, passed as a double if x_desc is of doubles, else as a float
     y_desc: an open TensorDescriptor
     y: device memory, written, of the extent that y_desc gives
     """
@@ -566,10 +566,10 @@ def pooling_forward(
 
     handle: an open Handle
     pooling_desc: an open PoolingDescriptor
-    alpha: a scale, passed in the precision that y_desc demands
+    alpha: a number, passed as a double if x_desc is of doubles, else as a float
     x_desc: an open TensorDescriptor
     x: device memory, read, of the extent that x_desc gives
-    beta: a scale, passed in the precision that y_desc demands
+    beta: a number, passed as a double if x_desc is of doubles, else as a float
     y_desc: an open TensorDescriptor
     y: device memory, written, of the extent that y_desc gives
     """
@@ -625,10 +625,10 @@ def activation_forward(
 
     handle: an open Handle
     activation_desc: an open ActivationDescriptor
-    alpha: a scale, passed in the precision that y_desc demands
+    alpha: a number, passed as a double if x_desc is of doubles, else as a float
     x_desc: an open TensorDescriptor
     x: device memory, read, of the extent that x_desc gives
-    beta: a scale, passed in the precision that y_desc demands
+    beta: a number, passed as a double if x_desc is of doubles, else as a float
     y_desc: an open TensorDescriptor
     y: device memory, written, of the extent that y_desc gives
     """
@@ -669,10 +669,10 @@ def lrn_cross_channel_forward(
     handle: an open Handle
     norm_desc: an open LRNDescriptor
     lrn_mode: cudnnLRNMode_t
-    alpha: a scale, passed in the precision that y_desc demands
+    alpha: a number, passed as a double if x_desc is of doubles, else as a float
     x_desc: an open TensorDescriptor
     x: device memory, read, of the extent that x_desc gives
-    beta: a scale, passed in the precision that y_desc demands
+    beta: a number, passed as a double if x_desc is of doubles, else as a float
     y_desc: an open TensorDescriptor
     y: device memory, written, of the extent that y_desc gives
     """
@@ -696,13 +696,13 @@ def divisive_normalization_forward(
     handle: an open Handle
     norm_desc: an open LRNDescriptor
     mode: cudnnDivNormMode_t
-    alpha: a scale, passed in the precision that x_desc demands
+    alpha: a number, passed as a double if x_desc is of doubles, else as a float
     x_desc: an open TensorDescriptor
     x: device memory, read, of the extent that x_desc gives
     means: device memory, read, of the extent that x_desc gives
     temp: device memory, written, of the extent that x_desc gives
     temp2: device memory, written, of the extent that x_desc gives
-    beta: a scale, passed in the precision that x_desc demands
+    beta: a number, passed as a double if x_desc is of doubles, else as a float
     y_desc: an open TensorDescriptor
     y: device memory, written, of the extent that y_desc gives
     """
@@ -737,8 +737,8 @@ def batch_normalization_forward_inference(
 
     handle: an open Handle
     mode: cudnnBatchNormMode_t
-    alpha: a scale, passed in the precision that y_desc demands
-    beta: a scale, passed in the precision that y_desc demands
+    alpha: a number, passed as a double if x_desc is of doubles, else as a float
+    beta: a number, passed as a double if x_desc is of doubles, else as a float
     x_desc: an open TensorDescriptor
     x: device memory, read, of the extent that x_desc gives
     y_desc: an open TensorDescriptor
@@ -796,8 +796,8 @@ def normalization_forward_inference(
     mode: cudnnNormMode_t
     norm_ops: cudnnNormOps_t
     algo: cudnnNormAlgo_t
-    alpha: a scale, passed in the precision that y_desc demands
-    beta: a scale, passed in the precision that y_desc demands
+    alpha: a number, passed as a double if x_desc is of doubles, else as a float
+    beta: a number, passed as a double if x_desc is of doubles, else as a float
     x_desc: an open TensorDescriptor
     x: device memory, read, of the extent that x_desc gives
     norm_scale_bias_desc: an open TensorDescriptor
@@ -858,11 +858,11 @@ def spatial_tf_sampler_forward(
 
     handle: an open Handle
     st_desc: an open SpatialTransformerDescriptor
-    alpha: a scale, passed in the precision that y_desc demands
+    alpha: a number, passed as a double if x_desc is of doubles, else as a float
     x_desc: an open TensorDescriptor
     x: device memory, read, of the extent that x_desc gives
     grid: device memory, read
-    beta: a scale, passed in the precision that y_desc demands
+    beta: a number, passed as a double if x_desc is of doubles, else as a float
     y_desc: an open TensorDescriptor
     y: device memory, written, of the extent that y_desc gives
     """
@@ -973,12 +973,12 @@ def softmax_backward(
     handle: an open Handle
     algo: cudnnSoftmaxAlgorithm_t
     mode: cudnnSoftmaxMode_t
-    alpha: a scale, passed in the precision that dx_desc demands
+    alpha: a number, passed as a double if y_desc is of doubles, else as a float
     y_desc: an open TensorDescriptor
     y: device memory, read, of the extent that y_desc gives
     dy_desc: an open TensorDescriptor
     dy: device memory, read, of the extent that dy_desc gives
-    beta: a scale, passed in the precision that dx_desc demands
+    beta: a number, passed as a double if y_desc is of doubles, else as a float
     dx_desc: an open TensorDescriptor
     dx: device memory, written, of the extent that dx_desc gives
     """
@@ -1001,14 +1001,14 @@ def pooling_backward(
 
     handle: an open Handle
     pooling_desc: an open PoolingDescriptor
-    alpha: a scale, passed in the precision that dx_desc demands
+    alpha: a number, passed as a double if y_desc is of doubles, else as a float
     y_desc: an open TensorDescriptor
     y: device memory, read, of the extent that y_desc gives
     dy_desc: an open TensorDescriptor
     dy: device memory, read, of the extent that dy_desc gives
     x_desc: an open TensorDescriptor
     x: device memory, read, of the extent that x_desc gives
-    beta: a scale, passed in the precision that dx_desc demands
+    beta: a number, passed as a double if y_desc is of doubles, else as a float
     dx_desc: an open TensorDescriptor
     dx: device memory, written, of the extent that dx_desc gives
     """
@@ -1031,14 +1031,14 @@ def activation_backward(
 
     handle: an open Handle
     activation_desc: an open ActivationDescriptor
-    alpha: a scale, passed in the precision that dx_desc demands
+    alpha: a number, passed as a double if y_desc is of doubles, else as a float
     y_desc: an open TensorDescriptor
     y: device memory, read, of the extent that y_desc gives
     dy_desc: an open TensorDescriptor
     dy: device memory, read, of the extent that dy_desc gives
     x_desc: an open TensorDescriptor
     x: device memory, read, of the extent that x_desc gives
-    beta: a scale, passed in the precision that dx_desc demands
+    beta: a number, passed as a double if y_desc is of doubles, else as a float
     dx_desc: an open TensorDescriptor
     dx: device memory, written, of the extent that dx_desc gives
     """
@@ -1063,14 +1063,14 @@ def lrn_cross_channel_backward(
     handle: an open Handle
     norm_desc: an open LRNDescriptor
     lrn_mode: cudnnLRNMode_t
-    alpha: a scale, passed in the precision that dx_desc demands
+    alpha: a number, passed as a double if y_desc is of doubles, else as a float
     y_desc: an open TensorDescriptor
     y: device memory, read, of the extent that y_desc gives
     dy_desc: an open TensorDescriptor
     dy: device memory, read, of the extent that dy_desc gives
     x_desc: an open TensorDescriptor
     x: device memory, read, of the extent that x_desc gives
-    beta: a scale, passed in the precision that dx_desc demands
+    beta: a number, passed as a double if y_desc is of doubles, else as a float
     dx_desc: an open TensorDescriptor
     dx: device memory, written, of the extent that dx_desc gives
     """
@@ -1096,14 +1096,14 @@ def divisive_normalization_backward(
     handle: an open Handle
     norm_desc: an open LRNDescriptor
     mode: cudnnDivNormMode_t
-    alpha: a scale, passed in the precision that x_desc demands
+    alpha: a number, passed as a double if x_desc is of doubles, else as a float
     x_desc: an open TensorDescriptor
     x: device memory, read, of the extent that x_desc gives
     means: device memory, read, of the extent that x_desc gives
     dy: device memory, read, of the extent that x_desc gives
     temp: device memory, written, of the extent that x_desc gives
     temp2: device memory, written, of the extent that x_desc gives
-    beta: a scale, passed in the precision that x_desc demands
+    beta: a number, passed as a double if x_desc is of doubles, else as a float
     dx_dmeans_desc: an open TensorDescriptor
     dx: device memory, written, of the extent that dx_dmeans_desc gives
     d_means: device memory, written, of the extent that dx_dmeans_desc gives
@@ -1202,8 +1202,8 @@ def batch_normalization_forward_training(
 
     handle: an open Handle
     mode: cudnnBatchNormMode_t
-    alpha: a scale, passed in the precision that y_desc demands
-    beta: a scale, passed in the precision that y_desc demands
+    alpha: a number, passed as a double if x_desc is of doubles, else as a float
+    beta: a number, passed as a double if x_desc is of doubles, else as a float
     x_desc: an open TensorDescriptor
     x: device memory, read, of the extent that x_desc gives
     y_desc: an open TensorDescriptor
@@ -1251,8 +1251,8 @@ def batch_normalization_forward_training_ex(
     handle: an open Handle
     mode: cudnnBatchNormMode_t
     bn_ops: cudnnBatchNormOps_t
-    alpha: a scale, passed in the precision that y_desc demands
-    beta: a scale, passed in the precision that y_desc demands
+    alpha: a number, passed as a double if x_desc is of doubles, else as a float
+    beta: a number, passed as a double if x_desc is of doubles, else as a float
     x_desc: an open TensorDescriptor
     x_data: device memory, read, of the extent that x_desc gives
     z_desc: an open TensorDescriptor, or None
@@ -1300,10 +1300,10 @@ def batch_normalization_backward(
 
     handle: an open Handle
     mode: cudnnBatchNormMode_t
-    alpha_data_diff: a scale, passed in the precision that dx_desc demands
-    beta_data_diff: a scale, passed in the precision that dx_desc demands
-    alpha_param_diff: a scale, passed in the precision that dx_desc demands
-    beta_param_diff: a scale, passed in the precision that dx_desc demands
+    alpha_data_diff: a number, passed as a double if x_desc is of doubles, else as a float
+    beta_data_diff: a number, passed as a double if x_desc is of doubles, else as a float
+    alpha_param_diff: a number, passed as a double if x_desc is of doubles, else as a float
+    beta_param_diff: a number, passed as a double if x_desc is of doubles, else as a float
     x_desc: an open TensorDescriptor
     x: device memory, read, of the extent that x_desc gives
     dy_desc: an open TensorDescriptor
@@ -1356,10 +1356,10 @@ def batch_normalization_backward_ex(
     handle: an open Handle
     mode: cudnnBatchNormMode_t
     bn_ops: cudnnBatchNormOps_t
-    alpha_data_diff: a scale, passed in the precision that dz_desc demands
-    beta_data_diff: a scale, passed in the precision that dz_desc demands
-    alpha_param_diff: a scale, passed in the precision that dz_desc demands
-    beta_param_diff: a scale, passed in the precision that dz_desc demands
+    alpha_data_diff: a number, passed as a double if x_desc is of doubles, else as a float
+    beta_data_diff: a number, passed as a double if x_desc is of doubles, else as a float
+    alpha_param_diff: a number, passed as a double if x_desc is of doubles, else as a float
+    beta_param_diff: a number, passed as a double if x_desc is of doubles, else as a float
     x_desc: an open TensorDescriptor
     x_data: device memory, read, of the extent that x_desc gives
     y_desc: an open TensorDescriptor, or None
@@ -1507,8 +1507,8 @@ def normalization_forward_training(
     mode: cudnnNormMode_t
     norm_ops: cudnnNormOps_t
     algo: cudnnNormAlgo_t
-    alpha: a scale, passed in the precision that norm_mean_var_desc demands
-    beta: a scale, passed in the precision that norm_mean_var_desc demands
+    alpha: a number, passed as a double if x_desc is of doubles, else as a float
+    beta: a number, passed as a double if x_desc is of doubles, else as a float
     x_desc: an open TensorDescriptor
     x_data: device memory, read, of the extent that x_desc gives
     norm_scale_bias_desc: an open TensorDescriptor
@@ -1574,10 +1574,10 @@ def normalization_backward(
     mode: cudnnNormMode_t
     norm_ops: cudnnNormOps_t
     algo: cudnnNormAlgo_t
-    alpha_data_diff: a scale, passed in the precision that dz_desc demands
-    beta_data_diff: a scale, passed in the precision that dz_desc demands
-    alpha_param_diff: a scale, passed in the precision that dz_desc demands
-    beta_param_diff: a scale, passed in the precision that dz_desc demands
+    alpha_data_diff: a number, passed as a double if x_desc is of doubles, else as a float
+    beta_data_diff: a number, passed as a double if x_desc is of doubles, else as a float
+    alpha_param_diff: a number, passed as a double if x_desc is of doubles, else as a float
+    beta_param_diff: a number, passed as a double if x_desc is of doubles, else as a float
     x_desc: an open TensorDescriptor
     x_data: device memory, read, of the extent that x_desc gives
     y_desc: an open TensorDescriptor, or None
@@ -1639,17 +1639,17 @@ def spatial_tf_sampler_backward(
 
     handle: an open Handle
     st_desc: an open SpatialTransformerDescriptor
-    alpha: a scale, passed in the precision that dx_desc demands
+    alpha: a number, passed as a double if x_desc is of doubles, else as a float
     x_desc: an open TensorDescriptor
     x: device memory, read, of the extent that x_desc gives
-    beta: a scale, passed in the precision that dx_desc demands
+    beta: a number, passed as a double if x_desc is of doubles, else as a float
     dx_desc: an open TensorDescriptor
     dx: device memory, written, of the extent that dx_desc gives
-    alpha_dgrid: a scale, passed in the precision that dx_desc demands
+    alpha_dgrid: a number, passed as a double if x_desc is of doubles, else as a float
     dy_desc: an open TensorDescriptor
     dy: device memory, read, of the extent that dy_desc gives
     grid: device memory, read
-    beta_dgrid: a scale, passed in the precision that dx_desc demands
+    beta_dgrid: a number, passed as a double if x_desc is of doubles, else as a float
     dgrid: device memory, written
     """
 

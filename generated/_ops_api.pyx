@@ -348,18 +348,26 @@ def transform_tensor(handle, alpha, x_desc, x, beta, y_desc, y):
     """Calls cudnnTransformTensor, which cuDNN has deprecated.
 
     handle: an open Handle
-    alpha: a scale, passed in the precision that y_desc demands
+    alpha: a number, passed as a double if x_desc or y_desc is of doubles, else as a float
     x_desc: an open TensorDescriptor
     x: device memory, read, of the extent that x_desc gives
-    beta: a scale, passed in the precision that y_desc demands
+    beta: a number, passed as a double if x_desc or y_desc is of doubles, else as a float
     y_desc: an open TensorDescriptor
     y: device memory, written, of the extent that y_desc gives
     """
     cdef marshal.Resource c_handle = _handles.required(handle, descriptors.Handle, "transform_tensor: handle")
     cdef marshal.Resource c_x_desc = _handles.required(x_desc, descriptors.TensorDescriptor, "transform_tensor: x_desc")
     cdef marshal.Resource c_y_desc = _handles.required(y_desc, descriptors.TensorDescriptor, "transform_tensor: y_desc")
-    cdef marshal.Scalar c_alpha = _tensors.scale(alpha, _tensors.tensor_type(c_y_desc.ptr), "transform_tensor: alpha")
-    cdef marshal.Scalar c_beta = _tensors.scale(beta, _tensors.tensor_type(c_y_desc.ptr), "transform_tensor: beta")
+    cdef marshal.Scalar c_alpha = _tensors.scale(
+        alpha,
+        _tensors.double_if_either(_tensors.tensor_type(c_x_desc.ptr), _tensors.tensor_type(c_y_desc.ptr)),
+        "transform_tensor: alpha",
+    )
+    cdef marshal.Scalar c_beta = _tensors.scale(
+        beta,
+        _tensors.double_if_either(_tensors.tensor_type(c_x_desc.ptr), _tensors.tensor_type(c_y_desc.ptr)),
+        "transform_tensor: beta",
+    )
     cdef void* c_x = _tensors.tensor_data(x, c_x_desc.ptr, False, "transform_tensor: x")
     cdef void* c_y = _tensors.tensor_data(y, c_y_desc.ptr, True, "transform_tensor: y")
     with nogil:
@@ -380,10 +388,10 @@ def transform_tensor_ex(handle, trans_desc, alpha, src_desc, src_data, beta, des
 
     handle: an open Handle
     trans_desc: an open TensorTransformDescriptor
-    alpha: a scale, passed in the precision that dest_desc demands
+    alpha: a number, passed as a double if src_desc is of doubles, else as a float
     src_desc: an open TensorDescriptor
     src_data: device memory, read, of the extent that src_desc gives
-    beta: a scale, passed in the precision that dest_desc demands
+    beta: a number, passed as a double if src_desc is of doubles, else as a float
     dest_desc: an open TensorDescriptor
     dest_data: device memory, written, of the extent that dest_desc gives
     """
@@ -398,11 +406,9 @@ def transform_tensor_ex(handle, trans_desc, alpha, src_desc, src_data, beta, des
         dest_desc, descriptors.TensorDescriptor, "transform_tensor_ex: dest_desc"
     )
     cdef marshal.Scalar c_alpha = _tensors.scale(
-        alpha, _tensors.tensor_type(c_dest_desc.ptr), "transform_tensor_ex: alpha"
+        alpha, _tensors.tensor_type(c_src_desc.ptr), "transform_tensor_ex: alpha"
     )
-    cdef marshal.Scalar c_beta = _tensors.scale(
-        beta, _tensors.tensor_type(c_dest_desc.ptr), "transform_tensor_ex: beta"
-    )
+    cdef marshal.Scalar c_beta = _tensors.scale(beta, _tensors.tensor_type(c_src_desc.ptr), "transform_tensor_ex: beta")
     cdef void* c_src_data = _tensors.tensor_data(src_data, c_src_desc.ptr, False, "transform_tensor_ex: src_data")
     cdef void* c_dest_data = _tensors.tensor_data(dest_data, c_dest_desc.ptr, True, "transform_tensor_ex: dest_data")
     with nogil:
@@ -423,18 +429,18 @@ def add_tensor(handle, alpha, a_desc, a, beta, c_desc, c):
     """Calls cudnnAddTensor, which cuDNN has deprecated.
 
     handle: an open Handle
-    alpha: a scale, passed in the precision that c_desc demands
+    alpha: a number, passed as a double if a_desc is of doubles, else as a float
     a_desc: an open TensorDescriptor
     a: device memory, read, of the extent that a_desc gives
-    beta: a scale, passed in the precision that c_desc demands
+    beta: a number, passed as a double if a_desc is of doubles, else as a float
     c_desc: an open TensorDescriptor
     c: device memory, written, of the extent that c_desc gives
     """
     cdef marshal.Resource c_handle = _handles.required(handle, descriptors.Handle, "add_tensor: handle")
     cdef marshal.Resource c_a_desc = _handles.required(a_desc, descriptors.TensorDescriptor, "add_tensor: a_desc")
     cdef marshal.Resource c_c_desc = _handles.required(c_desc, descriptors.TensorDescriptor, "add_tensor: c_desc")
-    cdef marshal.Scalar c_alpha = _tensors.scale(alpha, _tensors.tensor_type(c_c_desc.ptr), "add_tensor: alpha")
-    cdef marshal.Scalar c_beta = _tensors.scale(beta, _tensors.tensor_type(c_c_desc.ptr), "add_tensor: beta")
+    cdef marshal.Scalar c_alpha = _tensors.scale(alpha, _tensors.tensor_type(c_a_desc.ptr), "add_tensor: alpha")
+    cdef marshal.Scalar c_beta = _tensors.scale(beta, _tensors.tensor_type(c_a_desc.ptr), "add_tensor: beta")
     cdef void* c_a = _tensors.tensor_data(a, c_a_desc.ptr, False, "add_tensor: a")
     cdef void* c_c = _tensors.tensor_data(c, c_c_desc.ptr, True, "add_tensor: c")
     with nogil:
@@ -513,13 +519,13 @@ def op_tensor(handle, op_tensor_desc, alpha1, a_desc, a, alpha2, b_desc, b, beta
 
     handle: an open Handle
     op_tensor_desc: an open OpTensorDescriptor
-    alpha1: a scale, passed in the precision that c_desc demands
+    alpha1: a number, passed as a double if a_desc is of doubles, else as a float
     a_desc: an open TensorDescriptor
     a: device memory, read, of the extent that a_desc gives
-    alpha2: a scale, passed in the precision that c_desc demands
+    alpha2: a number, passed as a double if a_desc is of doubles, else as a float
     b_desc: an open TensorDescriptor
     b: device memory, read, of the extent that b_desc gives
-    beta: a scale, passed in the precision that c_desc demands
+    beta: a number, passed as a double if a_desc is of doubles, else as a float
     c_desc: an open TensorDescriptor
     c: device memory, written, of the extent that c_desc gives
     """
@@ -530,9 +536,9 @@ def op_tensor(handle, op_tensor_desc, alpha1, a_desc, a, alpha2, b_desc, b, beta
     cdef marshal.Resource c_a_desc = _handles.required(a_desc, descriptors.TensorDescriptor, "op_tensor: a_desc")
     cdef marshal.Resource c_b_desc = _handles.required(b_desc, descriptors.TensorDescriptor, "op_tensor: b_desc")
     cdef marshal.Resource c_c_desc = _handles.required(c_desc, descriptors.TensorDescriptor, "op_tensor: c_desc")
-    cdef marshal.Scalar c_alpha1 = _tensors.scale(alpha1, _tensors.tensor_type(c_c_desc.ptr), "op_tensor: alpha1")
-    cdef marshal.Scalar c_alpha2 = _tensors.scale(alpha2, _tensors.tensor_type(c_c_desc.ptr), "op_tensor: alpha2")
-    cdef marshal.Scalar c_beta = _tensors.scale(beta, _tensors.tensor_type(c_c_desc.ptr), "op_tensor: beta")
+    cdef marshal.Scalar c_alpha1 = _tensors.scale(alpha1, _tensors.tensor_type(c_a_desc.ptr), "op_tensor: alpha1")
+    cdef marshal.Scalar c_alpha2 = _tensors.scale(alpha2, _tensors.tensor_type(c_a_desc.ptr), "op_tensor: alpha2")
+    cdef marshal.Scalar c_beta = _tensors.scale(beta, _tensors.tensor_type(c_a_desc.ptr), "op_tensor: beta")
     cdef void* c_a = _tensors.tensor_data(a, c_a_desc.ptr, False, "op_tensor: a")
     cdef void* c_b = _tensors.tensor_data(b, c_b_desc.ptr, False, "op_tensor: b")
     cdef void* c_c = _tensors.tensor_data(c, c_c_desc.ptr, True, "op_tensor: c")
@@ -725,10 +731,10 @@ def reduce_tensor(
     indices_size_in_bytes: size_t
     workspace: device memory, written, of the extent that workspace_size_in_bytes gives
     workspace_size_in_bytes: size_t
-    alpha: a scale, passed in the precision that c_desc demands
+    alpha: a number, passed as a double if a_desc is of doubles, else as a float
     a_desc: an open TensorDescriptor
     a: device memory, read, of the extent that a_desc gives
-    beta: a scale, passed in the precision that c_desc demands
+    beta: a number, passed as a double if a_desc is of doubles, else as a float
     c_desc: an open TensorDescriptor
     c: device memory, written, of the extent that c_desc gives
     """
@@ -744,8 +750,8 @@ def reduce_tensor(
     cdef size_t c_workspace_size_in_bytes = marshal.unsigned_integer(
         workspace_size_in_bytes, 8, "reduce_tensor: workspace_size_in_bytes"
     )
-    cdef marshal.Scalar c_alpha = _tensors.scale(alpha, _tensors.tensor_type(c_c_desc.ptr), "reduce_tensor: alpha")
-    cdef marshal.Scalar c_beta = _tensors.scale(beta, _tensors.tensor_type(c_c_desc.ptr), "reduce_tensor: beta")
+    cdef marshal.Scalar c_alpha = _tensors.scale(alpha, _tensors.tensor_type(c_a_desc.ptr), "reduce_tensor: alpha")
+    cdef marshal.Scalar c_beta = _tensors.scale(beta, _tensors.tensor_type(c_a_desc.ptr), "reduce_tensor: beta")
     cdef void* c_indices = marshal.device_pointer(
         indices, c_indices_size_in_bytes, None, True, "reduce_tensor: indices"
     )
@@ -778,17 +784,17 @@ def set_tensor(handle, y_desc, y, value_ptr):
     handle: an open Handle
     y_desc: an open TensorDescriptor
     y: device memory, written, of the extent that y_desc gives
-    value_ptr: one value, stored in the data type of y_desc
+    value_ptr: a number, passed as a double if y_desc is of doubles, else as a float
     """
     cdef marshal.Resource c_handle = _handles.required(handle, descriptors.Handle, "set_tensor: handle")
     cdef marshal.Resource c_y_desc = _handles.required(y_desc, descriptors.TensorDescriptor, "set_tensor: y_desc")
-    cdef marshal.Buffer c_value_ptr = _tensors.pack(
-        value_ptr, _tensors.tensor_type(c_y_desc.ptr), False, "set_tensor: value_ptr"
+    cdef marshal.Scalar c_value_ptr = _tensors.scale(
+        value_ptr, _tensors.tensor_type(c_y_desc.ptr), "set_tensor: value_ptr"
     )
     cdef void* c_y = _tensors.tensor_data(y, c_y_desc.ptr, True, "set_tensor: y")
     with nogil:
         _result = capi.cudnnSetTensor(
-            <capi.cudnnHandle_t>c_handle.ptr, <capi.cudnnTensorDescriptor_t>c_y_desc.ptr, c_y, c_value_ptr.data
+            <capi.cudnnHandle_t>c_handle.ptr, <capi.cudnnTensorDescriptor_t>c_y_desc.ptr, c_y, &c_value_ptr
         )
     capi.check_status(_result)
 
@@ -799,7 +805,7 @@ def scale_tensor(handle, y_desc, y, alpha):
     handle: an open Handle
     y_desc: an open TensorDescriptor
     y: device memory, written, of the extent that y_desc gives
-    alpha: a scale, passed in the precision that y_desc demands
+    alpha: a number, passed as a double if y_desc is of doubles, else as a float
     """
     cdef marshal.Resource c_handle = _handles.required(handle, descriptors.Handle, "scale_tensor: handle")
     cdef marshal.Resource c_y_desc = _handles.required(y_desc, descriptors.TensorDescriptor, "scale_tensor: y_desc")
@@ -956,10 +962,10 @@ def transform_filter(handle, trans_desc, alpha, src_desc, src_data, beta, dest_d
 
     handle: an open Handle
     trans_desc: an open TensorTransformDescriptor
-    alpha: a scale, passed in the precision that dest_desc demands
+    alpha: a number, passed as a double if src_desc is of doubles, else as a float
     src_desc: an open FilterDescriptor
     src_data: device memory, read, of the extent that src_desc gives
-    beta: a scale, passed in the precision that dest_desc demands
+    beta: a number, passed as a double if src_desc is of doubles, else as a float
     dest_desc: an open FilterDescriptor
     dest_data: device memory, written, of the extent that dest_desc gives
     """
@@ -973,10 +979,8 @@ def transform_filter(handle, trans_desc, alpha, src_desc, src_data, beta, dest_d
     cdef marshal.Resource c_dest_desc = _handles.required(
         dest_desc, descriptors.FilterDescriptor, "transform_filter: dest_desc"
     )
-    cdef marshal.Scalar c_alpha = _tensors.scale(
-        alpha, _tensors.filter_type(c_dest_desc.ptr), "transform_filter: alpha"
-    )
-    cdef marshal.Scalar c_beta = _tensors.scale(beta, _tensors.filter_type(c_dest_desc.ptr), "transform_filter: beta")
+    cdef marshal.Scalar c_alpha = _tensors.scale(alpha, _tensors.filter_type(c_src_desc.ptr), "transform_filter: alpha")
+    cdef marshal.Scalar c_beta = _tensors.scale(beta, _tensors.filter_type(c_src_desc.ptr), "transform_filter: beta")
     cdef void* c_src_data = _tensors.filter_data(src_data, c_src_desc.ptr, False, "transform_filter: src_data")
     cdef void* c_dest_data = _tensors.filter_data(dest_data, c_dest_desc.ptr, True, "transform_filter: dest_data")
     with nogil:
@@ -999,10 +1003,10 @@ def softmax_forward(handle, algo, mode, alpha, x_desc, x, beta, y_desc, y):
     handle: an open Handle
     algo: cudnnSoftmaxAlgorithm_t
     mode: cudnnSoftmaxMode_t
-    alpha: a scale, passed in the precision that y_desc demands
+    alpha: a number, passed as a double if x_desc is of doubles, else as a float
     x_desc: an open TensorDescriptor
     x: device memory, read, of the extent that x_desc gives
-    beta: a scale, passed in the precision that y_desc demands
+    beta: a number, passed as a double if x_desc is of doubles, else as a float
     y_desc: an open TensorDescriptor
     y: device memory, written, of the extent that y_desc gives
     """
@@ -1015,8 +1019,8 @@ def softmax_forward(handle, algo, mode, alpha, x_desc, x, beta, y_desc, y):
     cdef capi.cudnnSoftmaxMode_t c_mode = <capi.cudnnSoftmaxMode_t>marshal.enum_value(
         mode, enums.SoftmaxMode, "softmax_forward: mode"
     )
-    cdef marshal.Scalar c_alpha = _tensors.scale(alpha, _tensors.tensor_type(c_y_desc.ptr), "softmax_forward: alpha")
-    cdef marshal.Scalar c_beta = _tensors.scale(beta, _tensors.tensor_type(c_y_desc.ptr), "softmax_forward: beta")
+    cdef marshal.Scalar c_alpha = _tensors.scale(alpha, _tensors.tensor_type(c_x_desc.ptr), "softmax_forward: alpha")
+    cdef marshal.Scalar c_beta = _tensors.scale(beta, _tensors.tensor_type(c_x_desc.ptr), "softmax_forward: beta")
     cdef void* c_x = _tensors.tensor_data(x, c_x_desc.ptr, False, "softmax_forward: x")
     cdef void* c_y = _tensors.tensor_data(y, c_y_desc.ptr, True, "softmax_forward: y")
     with nogil:
@@ -1282,10 +1286,10 @@ def pooling_forward(handle, pooling_desc, alpha, x_desc, x, beta, y_desc, y):
 
     handle: an open Handle
     pooling_desc: an open PoolingDescriptor
-    alpha: a scale, passed in the precision that y_desc demands
+    alpha: a number, passed as a double if x_desc is of doubles, else as a float
     x_desc: an open TensorDescriptor
     x: device memory, read, of the extent that x_desc gives
-    beta: a scale, passed in the precision that y_desc demands
+    beta: a number, passed as a double if x_desc is of doubles, else as a float
     y_desc: an open TensorDescriptor
     y: device memory, written, of the extent that y_desc gives
     """
@@ -1295,8 +1299,8 @@ def pooling_forward(handle, pooling_desc, alpha, x_desc, x, beta, y_desc, y):
     )
     cdef marshal.Resource c_x_desc = _handles.required(x_desc, descriptors.TensorDescriptor, "pooling_forward: x_desc")
     cdef marshal.Resource c_y_desc = _handles.required(y_desc, descriptors.TensorDescriptor, "pooling_forward: y_desc")
-    cdef marshal.Scalar c_alpha = _tensors.scale(alpha, _tensors.tensor_type(c_y_desc.ptr), "pooling_forward: alpha")
-    cdef marshal.Scalar c_beta = _tensors.scale(beta, _tensors.tensor_type(c_y_desc.ptr), "pooling_forward: beta")
+    cdef marshal.Scalar c_alpha = _tensors.scale(alpha, _tensors.tensor_type(c_x_desc.ptr), "pooling_forward: alpha")
+    cdef marshal.Scalar c_beta = _tensors.scale(beta, _tensors.tensor_type(c_x_desc.ptr), "pooling_forward: beta")
     cdef void* c_x = _tensors.tensor_data(x, c_x_desc.ptr, False, "pooling_forward: x")
     cdef void* c_y = _tensors.tensor_data(y, c_y_desc.ptr, True, "pooling_forward: y")
     with nogil:
@@ -1404,10 +1408,10 @@ def activation_forward(handle, activation_desc, alpha, x_desc, x, beta, y_desc, 
 
     handle: an open Handle
     activation_desc: an open ActivationDescriptor
-    alpha: a scale, passed in the precision that y_desc demands
+    alpha: a number, passed as a double if x_desc is of doubles, else as a float
     x_desc: an open TensorDescriptor
     x: device memory, read, of the extent that x_desc gives
-    beta: a scale, passed in the precision that y_desc demands
+    beta: a number, passed as a double if x_desc is of doubles, else as a float
     y_desc: an open TensorDescriptor
     y: device memory, written, of the extent that y_desc gives
     """
@@ -1421,8 +1425,8 @@ def activation_forward(handle, activation_desc, alpha, x_desc, x, beta, y_desc, 
     cdef marshal.Resource c_y_desc = _handles.required(
         y_desc, descriptors.TensorDescriptor, "activation_forward: y_desc"
     )
-    cdef marshal.Scalar c_alpha = _tensors.scale(alpha, _tensors.tensor_type(c_y_desc.ptr), "activation_forward: alpha")
-    cdef marshal.Scalar c_beta = _tensors.scale(beta, _tensors.tensor_type(c_y_desc.ptr), "activation_forward: beta")
+    cdef marshal.Scalar c_alpha = _tensors.scale(alpha, _tensors.tensor_type(c_x_desc.ptr), "activation_forward: alpha")
+    cdef marshal.Scalar c_beta = _tensors.scale(beta, _tensors.tensor_type(c_x_desc.ptr), "activation_forward: beta")
     cdef void* c_x = _tensors.tensor_data(x, c_x_desc.ptr, False, "activation_forward: x")
     cdef void* c_y = _tensors.tensor_data(y, c_y_desc.ptr, True, "activation_forward: y")
     with nogil:
@@ -1490,10 +1494,10 @@ def lrn_cross_channel_forward(handle, norm_desc, lrn_mode, alpha, x_desc, x, bet
     handle: an open Handle
     norm_desc: an open LRNDescriptor
     lrn_mode: cudnnLRNMode_t
-    alpha: a scale, passed in the precision that y_desc demands
+    alpha: a number, passed as a double if x_desc is of doubles, else as a float
     x_desc: an open TensorDescriptor
     x: device memory, read, of the extent that x_desc gives
-    beta: a scale, passed in the precision that y_desc demands
+    beta: a number, passed as a double if x_desc is of doubles, else as a float
     y_desc: an open TensorDescriptor
     y: device memory, written, of the extent that y_desc gives
     """
@@ -1511,10 +1515,10 @@ def lrn_cross_channel_forward(handle, norm_desc, lrn_mode, alpha, x_desc, x, bet
         lrn_mode, enums.LRNMode, "lrn_cross_channel_forward: lrn_mode"
     )
     cdef marshal.Scalar c_alpha = _tensors.scale(
-        alpha, _tensors.tensor_type(c_y_desc.ptr), "lrn_cross_channel_forward: alpha"
+        alpha, _tensors.tensor_type(c_x_desc.ptr), "lrn_cross_channel_forward: alpha"
     )
     cdef marshal.Scalar c_beta = _tensors.scale(
-        beta, _tensors.tensor_type(c_y_desc.ptr), "lrn_cross_channel_forward: beta"
+        beta, _tensors.tensor_type(c_x_desc.ptr), "lrn_cross_channel_forward: beta"
     )
     cdef void* c_x = _tensors.tensor_data(x, c_x_desc.ptr, False, "lrn_cross_channel_forward: x")
     cdef void* c_y = _tensors.tensor_data(y, c_y_desc.ptr, True, "lrn_cross_channel_forward: y")
@@ -1539,13 +1543,13 @@ def divisive_normalization_forward(handle, norm_desc, mode, alpha, x_desc, x, me
     handle: an open Handle
     norm_desc: an open LRNDescriptor
     mode: cudnnDivNormMode_t
-    alpha: a scale, passed in the precision that x_desc demands
+    alpha: a number, passed as a double if x_desc is of doubles, else as a float
     x_desc: an open TensorDescriptor
     x: device memory, read, of the extent that x_desc gives
     means: device memory, read, of the extent that x_desc gives
     temp: device memory, written, of the extent that x_desc gives
     temp2: device memory, written, of the extent that x_desc gives
-    beta: a scale, passed in the precision that x_desc demands
+    beta: a number, passed as a double if x_desc is of doubles, else as a float
     y_desc: an open TensorDescriptor
     y: device memory, written, of the extent that y_desc gives
     """
@@ -1636,8 +1640,8 @@ def batch_normalization_forward_inference(
 
     handle: an open Handle
     mode: cudnnBatchNormMode_t
-    alpha: a scale, passed in the precision that y_desc demands
-    beta: a scale, passed in the precision that y_desc demands
+    alpha: a number, passed as a double if x_desc is of doubles, else as a float
+    beta: a number, passed as a double if x_desc is of doubles, else as a float
     x_desc: an open TensorDescriptor
     x: device memory, read, of the extent that x_desc gives
     y_desc: an open TensorDescriptor
@@ -1668,10 +1672,10 @@ def batch_normalization_forward_inference(
     )
     cdef double c_epsilon = marshal.real(epsilon, 8, "batch_normalization_forward_inference: epsilon")
     cdef marshal.Scalar c_alpha = _tensors.scale(
-        alpha, _tensors.tensor_type(c_y_desc.ptr), "batch_normalization_forward_inference: alpha"
+        alpha, _tensors.tensor_type(c_x_desc.ptr), "batch_normalization_forward_inference: alpha"
     )
     cdef marshal.Scalar c_beta = _tensors.scale(
-        beta, _tensors.tensor_type(c_y_desc.ptr), "batch_normalization_forward_inference: beta"
+        beta, _tensors.tensor_type(c_x_desc.ptr), "batch_normalization_forward_inference: beta"
     )
     cdef void* c_x = _tensors.tensor_data(x, c_x_desc.ptr, False, "batch_normalization_forward_inference: x")
     cdef void* c_y = _tensors.tensor_data(y, c_y_desc.ptr, True, "batch_normalization_forward_inference: y")
@@ -1779,8 +1783,8 @@ def normalization_forward_inference(
     mode: cudnnNormMode_t
     norm_ops: cudnnNormOps_t
     algo: cudnnNormAlgo_t
-    alpha: a scale, passed in the precision that y_desc demands
-    beta: a scale, passed in the precision that y_desc demands
+    alpha: a number, passed as a double if x_desc is of doubles, else as a float
+    beta: a number, passed as a double if x_desc is of doubles, else as a float
     x_desc: an open TensorDescriptor
     x: device memory, read, of the extent that x_desc gives
     norm_scale_bias_desc: an open TensorDescriptor
@@ -1830,10 +1834,10 @@ def normalization_forward_inference(
     cdef double c_epsilon = marshal.real(epsilon, 8, "normalization_forward_inference: epsilon")
     cdef int c_group_cnt = marshal.signed_integer(group_cnt, 4, "normalization_forward_inference: group_cnt")
     cdef marshal.Scalar c_alpha = _tensors.scale(
-        alpha, _tensors.tensor_type(c_y_desc.ptr), "normalization_forward_inference: alpha"
+        alpha, _tensors.tensor_type(c_x_desc.ptr), "normalization_forward_inference: alpha"
     )
     cdef marshal.Scalar c_beta = _tensors.scale(
-        beta, _tensors.tensor_type(c_y_desc.ptr), "normalization_forward_inference: beta"
+        beta, _tensors.tensor_type(c_x_desc.ptr), "normalization_forward_inference: beta"
     )
     cdef void* c_x = _tensors.tensor_data(x, c_x_desc.ptr, False, "normalization_forward_inference: x")
     cdef void* c_norm_scale = _tensors.tensor_data(
@@ -1937,11 +1941,11 @@ def spatial_tf_sampler_forward(handle, st_desc, alpha, x_desc, x, grid, beta, y_
 
     handle: an open Handle
     st_desc: an open SpatialTransformerDescriptor
-    alpha: a scale, passed in the precision that y_desc demands
+    alpha: a number, passed as a double if x_desc is of doubles, else as a float
     x_desc: an open TensorDescriptor
     x: device memory, read, of the extent that x_desc gives
     grid: device memory, read
-    beta: a scale, passed in the precision that y_desc demands
+    beta: a number, passed as a double if x_desc is of doubles, else as a float
     y_desc: an open TensorDescriptor
     y: device memory, written, of the extent that y_desc gives
     """
@@ -1956,10 +1960,10 @@ def spatial_tf_sampler_forward(handle, st_desc, alpha, x_desc, x, grid, beta, y_
         y_desc, descriptors.TensorDescriptor, "spatial_tf_sampler_forward: y_desc"
     )
     cdef marshal.Scalar c_alpha = _tensors.scale(
-        alpha, _tensors.tensor_type(c_y_desc.ptr), "spatial_tf_sampler_forward: alpha"
+        alpha, _tensors.tensor_type(c_x_desc.ptr), "spatial_tf_sampler_forward: alpha"
     )
     cdef marshal.Scalar c_beta = _tensors.scale(
-        beta, _tensors.tensor_type(c_y_desc.ptr), "spatial_tf_sampler_forward: beta"
+        beta, _tensors.tensor_type(c_x_desc.ptr), "spatial_tf_sampler_forward: beta"
     )
     cdef void* c_x = _tensors.tensor_data(x, c_x_desc.ptr, False, "spatial_tf_sampler_forward: x")
     cdef void* c_grid = marshal.device_pointer(grid, 0, None, False, "spatial_tf_sampler_forward: grid")
@@ -2161,12 +2165,12 @@ def softmax_backward(handle, algo, mode, alpha, y_desc, y, dy_desc, dy, beta, dx
     handle: an open Handle
     algo: cudnnSoftmaxAlgorithm_t
     mode: cudnnSoftmaxMode_t
-    alpha: a scale, passed in the precision that dx_desc demands
+    alpha: a number, passed as a double if y_desc is of doubles, else as a float
     y_desc: an open TensorDescriptor
     y: device memory, read, of the extent that y_desc gives
     dy_desc: an open TensorDescriptor
     dy: device memory, read, of the extent that dy_desc gives
-    beta: a scale, passed in the precision that dx_desc demands
+    beta: a number, passed as a double if y_desc is of doubles, else as a float
     dx_desc: an open TensorDescriptor
     dx: device memory, written, of the extent that dx_desc gives
     """
@@ -2184,8 +2188,8 @@ def softmax_backward(handle, algo, mode, alpha, y_desc, y, dy_desc, dy, beta, dx
     cdef capi.cudnnSoftmaxMode_t c_mode = <capi.cudnnSoftmaxMode_t>marshal.enum_value(
         mode, enums.SoftmaxMode, "softmax_backward: mode"
     )
-    cdef marshal.Scalar c_alpha = _tensors.scale(alpha, _tensors.tensor_type(c_dx_desc.ptr), "softmax_backward: alpha")
-    cdef marshal.Scalar c_beta = _tensors.scale(beta, _tensors.tensor_type(c_dx_desc.ptr), "softmax_backward: beta")
+    cdef marshal.Scalar c_alpha = _tensors.scale(alpha, _tensors.tensor_type(c_y_desc.ptr), "softmax_backward: alpha")
+    cdef marshal.Scalar c_beta = _tensors.scale(beta, _tensors.tensor_type(c_y_desc.ptr), "softmax_backward: beta")
     cdef void* c_y = _tensors.tensor_data(y, c_y_desc.ptr, False, "softmax_backward: y")
     cdef void* c_dy = _tensors.tensor_data(dy, c_dy_desc.ptr, False, "softmax_backward: dy")
     cdef void* c_dx = _tensors.tensor_data(dx, c_dx_desc.ptr, True, "softmax_backward: dx")
@@ -2211,14 +2215,14 @@ def pooling_backward(handle, pooling_desc, alpha, y_desc, y, dy_desc, dy, x_desc
 
     handle: an open Handle
     pooling_desc: an open PoolingDescriptor
-    alpha: a scale, passed in the precision that dx_desc demands
+    alpha: a number, passed as a double if y_desc is of doubles, else as a float
     y_desc: an open TensorDescriptor
     y: device memory, read, of the extent that y_desc gives
     dy_desc: an open TensorDescriptor
     dy: device memory, read, of the extent that dy_desc gives
     x_desc: an open TensorDescriptor
     x: device memory, read, of the extent that x_desc gives
-    beta: a scale, passed in the precision that dx_desc demands
+    beta: a number, passed as a double if y_desc is of doubles, else as a float
     dx_desc: an open TensorDescriptor
     dx: device memory, written, of the extent that dx_desc gives
     """
@@ -2234,8 +2238,8 @@ def pooling_backward(handle, pooling_desc, alpha, y_desc, y, dy_desc, dy, x_desc
     cdef marshal.Resource c_dx_desc = _handles.required(
         dx_desc, descriptors.TensorDescriptor, "pooling_backward: dx_desc"
     )
-    cdef marshal.Scalar c_alpha = _tensors.scale(alpha, _tensors.tensor_type(c_dx_desc.ptr), "pooling_backward: alpha")
-    cdef marshal.Scalar c_beta = _tensors.scale(beta, _tensors.tensor_type(c_dx_desc.ptr), "pooling_backward: beta")
+    cdef marshal.Scalar c_alpha = _tensors.scale(alpha, _tensors.tensor_type(c_y_desc.ptr), "pooling_backward: alpha")
+    cdef marshal.Scalar c_beta = _tensors.scale(beta, _tensors.tensor_type(c_y_desc.ptr), "pooling_backward: beta")
     cdef void* c_y = _tensors.tensor_data(y, c_y_desc.ptr, False, "pooling_backward: y")
     cdef void* c_dy = _tensors.tensor_data(dy, c_dy_desc.ptr, False, "pooling_backward: dy")
     cdef void* c_x = _tensors.tensor_data(x, c_x_desc.ptr, False, "pooling_backward: x")
@@ -2263,14 +2267,14 @@ def activation_backward(handle, activation_desc, alpha, y_desc, y, dy_desc, dy, 
 
     handle: an open Handle
     activation_desc: an open ActivationDescriptor
-    alpha: a scale, passed in the precision that dx_desc demands
+    alpha: a number, passed as a double if y_desc is of doubles, else as a float
     y_desc: an open TensorDescriptor
     y: device memory, read, of the extent that y_desc gives
     dy_desc: an open TensorDescriptor
     dy: device memory, read, of the extent that dy_desc gives
     x_desc: an open TensorDescriptor
     x: device memory, read, of the extent that x_desc gives
-    beta: a scale, passed in the precision that dx_desc demands
+    beta: a number, passed as a double if y_desc is of doubles, else as a float
     dx_desc: an open TensorDescriptor
     dx: device memory, written, of the extent that dx_desc gives
     """
@@ -2291,9 +2295,9 @@ def activation_backward(handle, activation_desc, alpha, y_desc, y, dy_desc, dy, 
         dx_desc, descriptors.TensorDescriptor, "activation_backward: dx_desc"
     )
     cdef marshal.Scalar c_alpha = _tensors.scale(
-        alpha, _tensors.tensor_type(c_dx_desc.ptr), "activation_backward: alpha"
+        alpha, _tensors.tensor_type(c_y_desc.ptr), "activation_backward: alpha"
     )
-    cdef marshal.Scalar c_beta = _tensors.scale(beta, _tensors.tensor_type(c_dx_desc.ptr), "activation_backward: beta")
+    cdef marshal.Scalar c_beta = _tensors.scale(beta, _tensors.tensor_type(c_y_desc.ptr), "activation_backward: beta")
     cdef void* c_y = _tensors.tensor_data(y, c_y_desc.ptr, False, "activation_backward: y")
     cdef void* c_dy = _tensors.tensor_data(dy, c_dy_desc.ptr, False, "activation_backward: dy")
     cdef void* c_x = _tensors.tensor_data(x, c_x_desc.ptr, False, "activation_backward: x")
@@ -2324,14 +2328,14 @@ def lrn_cross_channel_backward(
     handle: an open Handle
     norm_desc: an open LRNDescriptor
     lrn_mode: cudnnLRNMode_t
-    alpha: a scale, passed in the precision that dx_desc demands
+    alpha: a number, passed as a double if y_desc is of doubles, else as a float
     y_desc: an open TensorDescriptor
     y: device memory, read, of the extent that y_desc gives
     dy_desc: an open TensorDescriptor
     dy: device memory, read, of the extent that dy_desc gives
     x_desc: an open TensorDescriptor
     x: device memory, read, of the extent that x_desc gives
-    beta: a scale, passed in the precision that dx_desc demands
+    beta: a number, passed as a double if y_desc is of doubles, else as a float
     dx_desc: an open TensorDescriptor
     dx: device memory, written, of the extent that dx_desc gives
     """
@@ -2355,10 +2359,10 @@ def lrn_cross_channel_backward(
         lrn_mode, enums.LRNMode, "lrn_cross_channel_backward: lrn_mode"
     )
     cdef marshal.Scalar c_alpha = _tensors.scale(
-        alpha, _tensors.tensor_type(c_dx_desc.ptr), "lrn_cross_channel_backward: alpha"
+        alpha, _tensors.tensor_type(c_y_desc.ptr), "lrn_cross_channel_backward: alpha"
     )
     cdef marshal.Scalar c_beta = _tensors.scale(
-        beta, _tensors.tensor_type(c_dx_desc.ptr), "lrn_cross_channel_backward: beta"
+        beta, _tensors.tensor_type(c_y_desc.ptr), "lrn_cross_channel_backward: beta"
     )
     cdef void* c_y = _tensors.tensor_data(y, c_y_desc.ptr, False, "lrn_cross_channel_backward: y")
     cdef void* c_dy = _tensors.tensor_data(dy, c_dy_desc.ptr, False, "lrn_cross_channel_backward: dy")
@@ -2391,14 +2395,14 @@ def divisive_normalization_backward(
     handle: an open Handle
     norm_desc: an open LRNDescriptor
     mode: cudnnDivNormMode_t
-    alpha: a scale, passed in the precision that x_desc demands
+    alpha: a number, passed as a double if x_desc is of doubles, else as a float
     x_desc: an open TensorDescriptor
     x: device memory, read, of the extent that x_desc gives
     means: device memory, read, of the extent that x_desc gives
     dy: device memory, read, of the extent that x_desc gives
     temp: device memory, written, of the extent that x_desc gives
     temp2: device memory, written, of the extent that x_desc gives
-    beta: a scale, passed in the precision that x_desc demands
+    beta: a number, passed as a double if x_desc is of doubles, else as a float
     dx_dmeans_desc: an open TensorDescriptor
     dx: device memory, written, of the extent that dx_dmeans_desc gives
     d_means: device memory, written, of the extent that dx_dmeans_desc gives
@@ -2650,8 +2654,8 @@ def batch_normalization_forward_training(
 
     handle: an open Handle
     mode: cudnnBatchNormMode_t
-    alpha: a scale, passed in the precision that y_desc demands
-    beta: a scale, passed in the precision that y_desc demands
+    alpha: a number, passed as a double if x_desc is of doubles, else as a float
+    beta: a number, passed as a double if x_desc is of doubles, else as a float
     x_desc: an open TensorDescriptor
     x: device memory, read, of the extent that x_desc gives
     y_desc: an open TensorDescriptor
@@ -2688,10 +2692,10 @@ def batch_normalization_forward_training(
     )
     cdef double c_epsilon = marshal.real(epsilon, 8, "batch_normalization_forward_training: epsilon")
     cdef marshal.Scalar c_alpha = _tensors.scale(
-        alpha, _tensors.tensor_type(c_y_desc.ptr), "batch_normalization_forward_training: alpha"
+        alpha, _tensors.tensor_type(c_x_desc.ptr), "batch_normalization_forward_training: alpha"
     )
     cdef marshal.Scalar c_beta = _tensors.scale(
-        beta, _tensors.tensor_type(c_y_desc.ptr), "batch_normalization_forward_training: beta"
+        beta, _tensors.tensor_type(c_x_desc.ptr), "batch_normalization_forward_training: beta"
     )
     cdef void* c_x = _tensors.tensor_data(x, c_x_desc.ptr, False, "batch_normalization_forward_training: x")
     cdef void* c_y = _tensors.tensor_data(y, c_y_desc.ptr, True, "batch_normalization_forward_training: y")
@@ -2780,8 +2784,8 @@ def batch_normalization_forward_training_ex(
     handle: an open Handle
     mode: cudnnBatchNormMode_t
     bn_ops: cudnnBatchNormOps_t
-    alpha: a scale, passed in the precision that y_desc demands
-    beta: a scale, passed in the precision that y_desc demands
+    alpha: a number, passed as a double if x_desc is of doubles, else as a float
+    beta: a number, passed as a double if x_desc is of doubles, else as a float
     x_desc: an open TensorDescriptor
     x_data: device memory, read, of the extent that x_desc gives
     z_desc: an open TensorDescriptor, or None
@@ -2840,10 +2844,10 @@ def batch_normalization_forward_training_ex(
         reserve_space_size_in_bytes, 8, "batch_normalization_forward_training_ex: reserve_space_size_in_bytes"
     )
     cdef marshal.Scalar c_alpha = _tensors.scale(
-        alpha, _tensors.tensor_type(c_y_desc.ptr), "batch_normalization_forward_training_ex: alpha"
+        alpha, _tensors.tensor_type(c_x_desc.ptr), "batch_normalization_forward_training_ex: alpha"
     )
     cdef marshal.Scalar c_beta = _tensors.scale(
-        beta, _tensors.tensor_type(c_y_desc.ptr), "batch_normalization_forward_training_ex: beta"
+        beta, _tensors.tensor_type(c_x_desc.ptr), "batch_normalization_forward_training_ex: beta"
     )
     cdef void* c_x_data = _tensors.tensor_data(
         x_data, c_x_desc.ptr, False, "batch_normalization_forward_training_ex: x_data"
@@ -2950,10 +2954,10 @@ def batch_normalization_backward(
 
     handle: an open Handle
     mode: cudnnBatchNormMode_t
-    alpha_data_diff: a scale, passed in the precision that dx_desc demands
-    beta_data_diff: a scale, passed in the precision that dx_desc demands
-    alpha_param_diff: a scale, passed in the precision that dx_desc demands
-    beta_param_diff: a scale, passed in the precision that dx_desc demands
+    alpha_data_diff: a number, passed as a double if x_desc is of doubles, else as a float
+    beta_data_diff: a number, passed as a double if x_desc is of doubles, else as a float
+    alpha_param_diff: a number, passed as a double if x_desc is of doubles, else as a float
+    beta_param_diff: a number, passed as a double if x_desc is of doubles, else as a float
     x_desc: an open TensorDescriptor
     x: device memory, read, of the extent that x_desc gives
     dy_desc: an open TensorDescriptor
@@ -2988,16 +2992,16 @@ def batch_normalization_backward(
     )
     cdef double c_epsilon = marshal.real(epsilon, 8, "batch_normalization_backward: epsilon")
     cdef marshal.Scalar c_alpha_data_diff = _tensors.scale(
-        alpha_data_diff, _tensors.tensor_type(c_dx_desc.ptr), "batch_normalization_backward: alpha_data_diff"
+        alpha_data_diff, _tensors.tensor_type(c_x_desc.ptr), "batch_normalization_backward: alpha_data_diff"
     )
     cdef marshal.Scalar c_beta_data_diff = _tensors.scale(
-        beta_data_diff, _tensors.tensor_type(c_dx_desc.ptr), "batch_normalization_backward: beta_data_diff"
+        beta_data_diff, _tensors.tensor_type(c_x_desc.ptr), "batch_normalization_backward: beta_data_diff"
     )
     cdef marshal.Scalar c_alpha_param_diff = _tensors.scale(
-        alpha_param_diff, _tensors.tensor_type(c_dx_desc.ptr), "batch_normalization_backward: alpha_param_diff"
+        alpha_param_diff, _tensors.tensor_type(c_x_desc.ptr), "batch_normalization_backward: alpha_param_diff"
     )
     cdef marshal.Scalar c_beta_param_diff = _tensors.scale(
-        beta_param_diff, _tensors.tensor_type(c_dx_desc.ptr), "batch_normalization_backward: beta_param_diff"
+        beta_param_diff, _tensors.tensor_type(c_x_desc.ptr), "batch_normalization_backward: beta_param_diff"
     )
     cdef void* c_x = _tensors.tensor_data(x, c_x_desc.ptr, False, "batch_normalization_backward: x")
     cdef void* c_dy = _tensors.tensor_data(dy, c_dy_desc.ptr, False, "batch_normalization_backward: dy")
@@ -3079,10 +3083,10 @@ def batch_normalization_backward_ex(
     handle: an open Handle
     mode: cudnnBatchNormMode_t
     bn_ops: cudnnBatchNormOps_t
-    alpha_data_diff: a scale, passed in the precision that dz_desc demands
-    beta_data_diff: a scale, passed in the precision that dz_desc demands
-    alpha_param_diff: a scale, passed in the precision that dz_desc demands
-    beta_param_diff: a scale, passed in the precision that dz_desc demands
+    alpha_data_diff: a number, passed as a double if x_desc is of doubles, else as a float
+    beta_data_diff: a number, passed as a double if x_desc is of doubles, else as a float
+    alpha_param_diff: a number, passed as a double if x_desc is of doubles, else as a float
+    beta_param_diff: a number, passed as a double if x_desc is of doubles, else as a float
     x_desc: an open TensorDescriptor
     x_data: device memory, read, of the extent that x_desc gives
     y_desc: an open TensorDescriptor, or None
@@ -3145,16 +3149,16 @@ def batch_normalization_backward_ex(
         reserve_space_size_in_bytes, 8, "batch_normalization_backward_ex: reserve_space_size_in_bytes"
     )
     cdef marshal.Scalar c_alpha_data_diff = _tensors.scale(
-        alpha_data_diff, _tensors.tensor_type(c_dz_desc.ptr), "batch_normalization_backward_ex: alpha_data_diff"
+        alpha_data_diff, _tensors.tensor_type(c_x_desc.ptr), "batch_normalization_backward_ex: alpha_data_diff"
     )
     cdef marshal.Scalar c_beta_data_diff = _tensors.scale(
-        beta_data_diff, _tensors.tensor_type(c_dz_desc.ptr), "batch_normalization_backward_ex: beta_data_diff"
+        beta_data_diff, _tensors.tensor_type(c_x_desc.ptr), "batch_normalization_backward_ex: beta_data_diff"
     )
     cdef marshal.Scalar c_alpha_param_diff = _tensors.scale(
-        alpha_param_diff, _tensors.tensor_type(c_dz_desc.ptr), "batch_normalization_backward_ex: alpha_param_diff"
+        alpha_param_diff, _tensors.tensor_type(c_x_desc.ptr), "batch_normalization_backward_ex: alpha_param_diff"
     )
     cdef marshal.Scalar c_beta_param_diff = _tensors.scale(
-        beta_param_diff, _tensors.tensor_type(c_dz_desc.ptr), "batch_normalization_backward_ex: beta_param_diff"
+        beta_param_diff, _tensors.tensor_type(c_x_desc.ptr), "batch_normalization_backward_ex: beta_param_diff"
     )
     cdef void* c_x_data = _tensors.tensor_data(x_data, c_x_desc.ptr, False, "batch_normalization_backward_ex: x_data")
     cdef void* c_y_data = _tensors.tensor_data(y_data, c_y_desc.ptr, False, "batch_normalization_backward_ex: y_data")
@@ -3499,8 +3503,8 @@ def normalization_forward_training(
     mode: cudnnNormMode_t
     norm_ops: cudnnNormOps_t
     algo: cudnnNormAlgo_t
-    alpha: a scale, passed in the precision that norm_mean_var_desc demands
-    beta: a scale, passed in the precision that norm_mean_var_desc demands
+    alpha: a number, passed as a double if x_desc is of doubles, else as a float
+    beta: a number, passed as a double if x_desc is of doubles, else as a float
     x_desc: an open TensorDescriptor
     x_data: device memory, read, of the extent that x_desc gives
     norm_scale_bias_desc: an open TensorDescriptor
@@ -3566,10 +3570,10 @@ def normalization_forward_training(
     )
     cdef int c_group_cnt = marshal.signed_integer(group_cnt, 4, "normalization_forward_training: group_cnt")
     cdef marshal.Scalar c_alpha = _tensors.scale(
-        alpha, _tensors.tensor_type(c_norm_mean_var_desc.ptr), "normalization_forward_training: alpha"
+        alpha, _tensors.tensor_type(c_x_desc.ptr), "normalization_forward_training: alpha"
     )
     cdef marshal.Scalar c_beta = _tensors.scale(
-        beta, _tensors.tensor_type(c_norm_mean_var_desc.ptr), "normalization_forward_training: beta"
+        beta, _tensors.tensor_type(c_x_desc.ptr), "normalization_forward_training: beta"
     )
     cdef void* c_x_data = _tensors.tensor_data(x_data, c_x_desc.ptr, False, "normalization_forward_training: x_data")
     cdef void* c_norm_scale = _tensors.tensor_data(
@@ -3679,10 +3683,10 @@ def normalization_backward(
     mode: cudnnNormMode_t
     norm_ops: cudnnNormOps_t
     algo: cudnnNormAlgo_t
-    alpha_data_diff: a scale, passed in the precision that dz_desc demands
-    beta_data_diff: a scale, passed in the precision that dz_desc demands
-    alpha_param_diff: a scale, passed in the precision that dz_desc demands
-    beta_param_diff: a scale, passed in the precision that dz_desc demands
+    alpha_data_diff: a number, passed as a double if x_desc is of doubles, else as a float
+    beta_data_diff: a number, passed as a double if x_desc is of doubles, else as a float
+    alpha_param_diff: a number, passed as a double if x_desc is of doubles, else as a float
+    beta_param_diff: a number, passed as a double if x_desc is of doubles, else as a float
     x_desc: an open TensorDescriptor
     x_data: device memory, read, of the extent that x_desc gives
     y_desc: an open TensorDescriptor, or None
@@ -3752,16 +3756,16 @@ def normalization_backward(
     )
     cdef int c_group_cnt = marshal.signed_integer(group_cnt, 4, "normalization_backward: group_cnt")
     cdef marshal.Scalar c_alpha_data_diff = _tensors.scale(
-        alpha_data_diff, _tensors.tensor_type(c_dz_desc.ptr), "normalization_backward: alpha_data_diff"
+        alpha_data_diff, _tensors.tensor_type(c_x_desc.ptr), "normalization_backward: alpha_data_diff"
     )
     cdef marshal.Scalar c_beta_data_diff = _tensors.scale(
-        beta_data_diff, _tensors.tensor_type(c_dz_desc.ptr), "normalization_backward: beta_data_diff"
+        beta_data_diff, _tensors.tensor_type(c_x_desc.ptr), "normalization_backward: beta_data_diff"
     )
     cdef marshal.Scalar c_alpha_param_diff = _tensors.scale(
-        alpha_param_diff, _tensors.tensor_type(c_dz_desc.ptr), "normalization_backward: alpha_param_diff"
+        alpha_param_diff, _tensors.tensor_type(c_x_desc.ptr), "normalization_backward: alpha_param_diff"
     )
     cdef marshal.Scalar c_beta_param_diff = _tensors.scale(
-        beta_param_diff, _tensors.tensor_type(c_dz_desc.ptr), "normalization_backward: beta_param_diff"
+        beta_param_diff, _tensors.tensor_type(c_x_desc.ptr), "normalization_backward: beta_param_diff"
     )
     cdef void* c_x_data = _tensors.tensor_data(x_data, c_x_desc.ptr, False, "normalization_backward: x_data")
     cdef void* c_y_data = _tensors.tensor_data(y_data, c_y_desc.ptr, False, "normalization_backward: y_data")
@@ -3861,17 +3865,17 @@ def spatial_tf_sampler_backward(
 
     handle: an open Handle
     st_desc: an open SpatialTransformerDescriptor
-    alpha: a scale, passed in the precision that dx_desc demands
+    alpha: a number, passed as a double if x_desc is of doubles, else as a float
     x_desc: an open TensorDescriptor
     x: device memory, read, of the extent that x_desc gives
-    beta: a scale, passed in the precision that dx_desc demands
+    beta: a number, passed as a double if x_desc is of doubles, else as a float
     dx_desc: an open TensorDescriptor
     dx: device memory, written, of the extent that dx_desc gives
-    alpha_dgrid: a scale, passed in the precision that dx_desc demands
+    alpha_dgrid: a number, passed as a double if x_desc is of doubles, else as a float
     dy_desc: an open TensorDescriptor
     dy: device memory, read, of the extent that dy_desc gives
     grid: device memory, read
-    beta_dgrid: a scale, passed in the precision that dx_desc demands
+    beta_dgrid: a number, passed as a double if x_desc is of doubles, else as a float
     dgrid: device memory, written
     """
     cdef marshal.Resource c_handle = _handles.required(
@@ -3890,16 +3894,16 @@ def spatial_tf_sampler_backward(
         dy_desc, descriptors.TensorDescriptor, "spatial_tf_sampler_backward: dy_desc"
     )
     cdef marshal.Scalar c_alpha = _tensors.scale(
-        alpha, _tensors.tensor_type(c_dx_desc.ptr), "spatial_tf_sampler_backward: alpha"
+        alpha, _tensors.tensor_type(c_x_desc.ptr), "spatial_tf_sampler_backward: alpha"
     )
     cdef marshal.Scalar c_beta = _tensors.scale(
-        beta, _tensors.tensor_type(c_dx_desc.ptr), "spatial_tf_sampler_backward: beta"
+        beta, _tensors.tensor_type(c_x_desc.ptr), "spatial_tf_sampler_backward: beta"
     )
     cdef marshal.Scalar c_alpha_dgrid = _tensors.scale(
-        alpha_dgrid, _tensors.tensor_type(c_dx_desc.ptr), "spatial_tf_sampler_backward: alpha_dgrid"
+        alpha_dgrid, _tensors.tensor_type(c_x_desc.ptr), "spatial_tf_sampler_backward: alpha_dgrid"
     )
     cdef marshal.Scalar c_beta_dgrid = _tensors.scale(
-        beta_dgrid, _tensors.tensor_type(c_dx_desc.ptr), "spatial_tf_sampler_backward: beta_dgrid"
+        beta_dgrid, _tensors.tensor_type(c_x_desc.ptr), "spatial_tf_sampler_backward: beta_dgrid"
     )
     cdef void* c_x = _tensors.tensor_data(x, c_x_desc.ptr, False, "spatial_tf_sampler_backward: x")
     cdef void* c_dx = _tensors.tensor_data(dx, c_dx_desc.ptr, True, "spatial_tf_sampler_backward: dx")

@@ -3,6 +3,7 @@ from cudnn_cy._core.marshal cimport Buffer, Scalar
 
 cdef int tensor_type(void* descriptor) except -1
 cdef int filter_type(void* descriptor) except -1
+cdef int double_if_either(int first, int second) noexcept
 cdef int rank(void* tensor) except -1
 cdef int dim(void* tensor, int axis) except -1
 cdef int steps(void* sequence) except -1

@@ -63,6 +63,10 @@ cdef int filter_type(void* descriptor) except -1:
     return found.data_type
 
 
+cdef int double_if_either(int first, int second) noexcept:
+    return second if second == capi.CUDNN_DATA_DOUBLE else first
+
+
 cdef int rank(void* tensor) except -1:
     return layout(tensor).rank
 

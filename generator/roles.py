@@ -95,7 +95,8 @@ def _by_rule(function: Function, index: int) -> Argument:
     takes_handle = any(p.type.spelling == "cudnnHandle_t" for p in function.parameters)
     is_output = not ctype.const and not ctype.is_array
     if ctype.category == "void":
-        if ctype.const and re.match("alpha|beta", name) and (tensor := _result_tensor(function)):
+        tensor = next((p.name for p in function.parameters if p.type.spelling in TENSORS), "")
+        if ctype.const and re.match("alpha|beta", name) and tensor:
             return role(Role.SCALE, typed_by=tensor)
         if takes_stream or takes_handle:
             return role(Role.DEVICE, extent=_extent(function, index))
@@ -149,13 +150,6 @@ def _extent(function: Function, index: int) -> str:
         if other.type.category not in ("void", "real"):
             break
     return ""
-
-
-def _result_tensor(function: Function) -> str:
-    """The descriptor of the first tensor that the function writes: its data type is that of alpha and beta."""
-    tensors = {p.name for p in function.parameters if p.type.spelling in TENSORS}
-    written = (_extent(function, i) for i, p in enumerate(function.parameters) if p.type.spelling == "void*")
-    return next((name for name in written if name in tensors), "")
 
 
 def _with_sizes_inferred(arguments: list[Argument]) -> list[Argument]:

@@ -139,10 +139,9 @@ class _Builder:
         return expression
 
     def data_type(self, argument: Argument) -> str:
-        source = self.other(argument.typed_by)
-        if source.type.name in TENSORS:
-            return f"_tensors.{_family(source)}_type({_local(source)}.ptr)"
-        return _local(source)
+        sources = [self.other(name) for name in argument.typed_by.split(" or ")]
+        types = [f"_tensors.{_family(s)}_type({_local(s)}.ptr)" if s.type.name in TENSORS else _local(s) for s in sources]
+        return types[0] if len(types) == 1 else f"_tensors.double_if_either({', '.join(types)})"
 
     def value(self, argument: Argument) -> None:
         is_count = any(a.role == Role.STRUCTS_OUT and a.length == argument.name for a in self.wrapper.arguments)
@@ -187,8 +186,9 @@ class _Builder:
         self.declare(argument, "void*", value, f"<{c_type(argument.type)}>{{}}" if typed else "{}")
 
     def scale(self, argument: Argument) -> None:
+        sources = " or ".join(map(snake, argument.typed_by.split(" or ")))
         name = self.accept(
-            argument, "float", f"a scale, passed in the precision that {snake(argument.typed_by)} demands"
+            argument, "float", f"a number, passed as a double if {sources} is of doubles, else as a float"
         )
         value = f"_tensors.scale({name}, {self.data_type(argument)}, {label(self.where(argument))})"
         self.declare(argument, "marshal.Scalar", value, "&{}")

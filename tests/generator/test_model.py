@@ -15,7 +15,7 @@ AGREEING = {
     "host array in": {Role.ARRAY},
     "host array out": {Role.ARRAY_OUT},
     "host scale": {Role.SCALE},
-    "host element": {Role.ELEMENT, Role.ELEMENT_OUT},
+    "host element": {Role.ELEMENT, Role.ELEMENT_OUT, Role.SCALE},  # cudnnSetTensor was measured to read a scale
     "device": {Role.DEVICE},
     "device typed": {Role.DEVICE},
     "device, retained": {Role.DEVICE},
