@@ -140,7 +140,9 @@ class _Builder:
 
     def data_type(self, argument: Argument) -> str:
         sources = [self.other(name) for name in argument.typed_by.split(" or ")]
-        types = [f"_tensors.{_family(s)}_type({_local(s)}.ptr)" if s.type.name in TENSORS else _local(s) for s in sources]
+        types = [
+            f"_tensors.{_family(s)}_type({_local(s)}.ptr)" if s.type.name in TENSORS else _local(s) for s in sources
+        ]
         return types[0] if len(types) == 1 else f"_tensors.double_if_either({', '.join(types)})"
 
     def value(self, argument: Argument) -> None:

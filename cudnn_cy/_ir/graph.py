@@ -52,12 +52,16 @@ class Primitive:
 
 
 class Node:
-    __slots__ = ("inputs", "op", "outputs", "params", "serial")
+    __slots__ = ("constant", "inputs", "op", "outputs", "params", "serial")
 
     def __init__(self, op: Primitive, inputs: tuple[Value, ...], params: Mapping[str, Any]) -> None:
         self.op = op
         self.inputs = inputs
         self.params = params
+        # Known before any call, so that it can be computed once.
+        self.constant: bool = not op.effect and (
+            all(value.node.constant for value in inputs) if inputs else op.name in ("literal", "constant")
+        )
         self.serial = next(_serials)  # inputs exist first, so this order is topological
         self.outputs = tuple(Value(self, shape, dtype) for shape, dtype in op.shape_rule(*inputs, **params))
 

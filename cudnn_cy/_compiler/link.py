@@ -1,0 +1,110 @@
+"""Builds the calls for a GPU of this machine, computes the constants, and makes the executable."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from cudnn_cy._compiler import memory
+from cudnn_cy._compiler.calls import BackendCall, Call, KernelCall
+from cudnn_cy._compiler.places import Buffer, Place
+from cudnn_cy._compiler.scalars import Derive
+from cudnn_cy._compiler.target import Target
+from cudnn_cy._ir.graph import Program
+from cudnn_cy._runtime.building import Allocation, Workshop
+from cudnn_cy._runtime.executable import Executable
+
+ABSOLUTE, ARENA, SCALARS, FIRST_ARRAY = range(4)  # as in _runtime/steps.pxd
+
+
+def build_all(calls: Sequence[Call], target: Target) -> bool:
+    """Compiles side by side what takes long. False if cuDNN refused something that it had offered."""
+
+    def build(call: Call) -> bool:
+        assert target.device is not None
+        with Workshop(target.device):
+            return call.build(target)
+
+    slow = {_work(call): call for call in calls if call.is_slow_to_build}
+    if len(slow) > 1:
+        with ThreadPoolExecutor(min(len(slow), len(os.sched_getaffinity(0)))) as pool:
+            list(pool.map(build, slow.values()))
+    return all([call.build(target) for call in calls])  # noqa: C419 - every refusal is learnt in one round
+
+
+def _work(call: Call) -> object:
+    return call.choice if isinstance(call, BackendCall) else call.source if isinstance(call, KernelCall) else call
+
+
+class Linker:
+    def __init__(self, program: Program, calls: Sequence[Call], homes: Mapping[Buffer, Buffer]) -> None:
+        self.program, self.homes = program, homes
+        self.setup = [call for call in calls if call.is_setup]
+        self.calls = [call for call in calls if not call.is_setup]
+        temporaries = {place.buffer for call in self.calls for place in call.writes if place.buffer.kind == "temporary"}
+        self.offsets, self.arena = memory.assign_offsets(self.calls, temporaries - homes.keys())
+        self.addresses: dict[Buffer, int] = {}
+        self.keep: list[Any] = []
+
+    def executable(self, target: Target, workshop: Workshop, scalar_count: int, derive: Derive | None) -> Executable:
+        assert target.device is not None
+        self._make_constants(target, workshop)
+        steps = [call.link(self.locate, target) for call in self.calls]
+        arrays = len(self.program.inputs) + len(self.program.outputs)
+        return Executable(target.device, steps, self.arena, arrays, scalar_count, derive, self.keep)
+
+    def locate(self, place: Place | None) -> tuple[int, int]:
+        if place is None:
+            return ABSOLUTE, 0
+        buffer = self.homes.get(place.buffer, place.buffer)
+        if buffer.kind == "literal":
+            with np.errstate(over="ignore"):
+                self.keep.append(np.array([buffer.data] * 4).astype(place.dtype))
+            return ABSOLUTE, self.keep[-1].ctypes.data
+        if buffer.kind == "scalar":
+            return SCALARS, 16 * buffer.index + (0 if place.dtype == "float64" else 8)
+        if buffer.kind in ("input", "output"):
+            skipped = len(self.program.inputs) if buffer.kind == "output" else 0
+            return FIRST_ARRAY + skipped + buffer.index, place.byte_offset
+        if buffer in self.addresses:
+            return ABSOLUTE, self.addresses[buffer] + place.byte_offset
+        return ARENA, self.offsets[buffer] + place.byte_offset
+
+    def _make_constants(self, target: Target, workshop: Workshop) -> None:
+        def constants(calls: Sequence[Call]) -> list[Buffer]:
+            return list({p.buffer: None for call in calls for p in call.reads if p.buffer.kind == "constant"})
+
+        lasting = constants(self.calls)
+        passing = [buffer for buffer in constants(self.setup) if buffer.data is not None and buffer not in lasting]
+        self.keep += self._allocate(lasting, workshop)
+        sources = self._allocate(passing, workshop)
+        if self.setup:
+            assert target.device is not None
+            inner = {place.buffer for call in self.setup for place in call.writes} - self.addresses.keys()
+            offsets, size = memory.assign_offsets(self.setup, inner)
+            self.offsets |= offsets
+            steps = [call.link(self.locate, target) for call in self.setup]
+            setup = Executable(target.device, steps, size, 0, 0)
+            setup.run([], (), workshop.stream)
+        workshop.finish()
+        del sources
+
+    def _allocate(self, buffers: Sequence[Buffer], workshop: Workshop) -> list[Any]:
+        """Gives constants their addresses, and returns what owns those."""
+        owners: list[Any] = [buffer.data for buffer in buffers if hasattr(buffer.data, "ptr")]
+        block = Allocation(sum(memory.rounded(b.size) for b in buffers if not hasattr(b.data, "ptr")))
+        address = block.ptr
+        for buffer in buffers:
+            if hasattr(buffer.data, "ptr"):
+                workshop.wait_for(buffer.data)
+                self.addresses[buffer] = buffer.data.ptr
+                continue
+            self.addresses[buffer] = address
+            if buffer.data is not None:
+                workshop.upload(address, buffer.data.tobytes())
+            address += memory.rounded(buffer.size)
+        return [block, *owners]

@@ -1,0 +1,127 @@
+"""Groups of pointwise nodes: cuDNN's fusion engine, else smaller groups, a fixed-function call, the generic kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from cudnn_cy import bindings as b
+from cudnn_cy._compiler import fixed, generic, layouts, places
+from cudnn_cy._compiler.descriptions import Builder, Refused, data_type
+from cudnn_cy._compiler.lowering import modes
+from cudnn_cy._compiler.partition import Group, has_engine
+from cudnn_cy._compiler.places import INDEX_LIMIT, Order, Place
+from cudnn_cy._compiler.schedule import Schedule, lowers
+from cudnn_cy._ir import promotion
+from cudnn_cy._ir.graph import Node, Shape, Value
+from cudnn_cy._ir.pointwise import POINTWISE
+from cudnn_cy._runtime import tensor_steps
+
+ENGINE_RANK = 3  # with three axes the engine takes any broadcast; with four, only those of a convolution's bias
+_BINARY = {"add": "ADD", "mul": "MUL", "maximum": "MAX", "minimum": "MIN"}
+_ACTIVATIONS = {"relu": "RELU", "tanh": "TANH", "sigmoid": "SIGMOID"}
+
+
+@lowers(POINTWISE)
+def _group(schedule: Schedule, group: Group) -> None:
+    nodes, shape = group.nodes, group.last.output.shape
+    operands = {value: schedule.places[value].broadcast(shape) for value in modes.operands_of(nodes)}
+    needed = schedule.uses.escaping(nodes)
+    order = _cheapest_order(shape, list(operands.values()), [schedule.wanted.get(value) for value in needed])
+    results = {value: schedule.allocate(value, order) for value in needed}
+    # Work on constants runs once, so it gets the kernel that serves every shape with one compilation.
+    if has_engine(group.last) and not group.last.constant and group.last.output.size < INDEX_LIMIT:
+        try:
+            return _fused(schedule, nodes, dict(operands), results, order)
+        except Refused:
+            if len(nodes) > 1:
+                half = len(nodes) // 2
+                schedule.lower_all(nodes[:half])
+                return schedule.lower_all(nodes[half:], "cuDNN has no engine for these and the steps before together")
+    if len(nodes) > 1 or not _fixed(schedule, group.last, operands, results[group.last.output], order):
+        schedule.add(generic.elementwise(nodes, operands, results, order), nodes, results)
+    return None
+
+
+def _cheapest_order(shape: Shape, operands: Sequence[Place], wanted: Sequence[Order | None]) -> Order:
+    """The one that leaves the fewest elements to be copied."""
+    results = [places.new_place("output", shape, "bool", order) for order in wanted if order]
+    options = [*(place.order for place in results), layouts.leading_order(len(shape), operands)]
+    options += [place.order for place in operands if not place.is_broadcast]
+    arrays = [place._replace(strides=tuple(map(abs, place.strides))) for place in (*operands, *results)]
+    return min(options, key=lambda order: sum(p.compact().size for p in arrays if not p.descends(order)))
+
+
+def _fused(
+    schedule: Schedule,
+    nodes: Sequence[Node],
+    operands: dict[Value, Place],
+    results: Mapping[Value, Place],
+    order: Order,
+) -> None:
+    """Shows cuDNN the same memory as three row-major axes, and copies only the operands that cannot be seen so."""
+    shape = nodes[-1].output.shape
+    dense = places.dense_strides(shape, order)
+    for value, place in operands.items():
+        if not place.buffer.on_host and (not place.descends(order) or place.span >= INDEX_LIMIT):
+            operands[value] = schedule.dense(place.compact(), order).broadcast(shape)
+
+    def rank(spread: Value | None = None) -> int:
+        strides = [place.strides for value, place in operands.items() if value is not spread]
+        return len(places.collapse(shape, [dense, *strides], order)[0])
+
+    def is_full(place: Place) -> bool:
+        return not place.is_broadcast and not place.buffer.on_host
+
+    while rank() > ENGINE_RANK or not any(map(is_full, operands.values())):  # the engine sizes its work by an operand
+        uneven = [value for value, place in operands.items() if not place.is_dense(order)]
+        worst = min(
+            uneven, key=lambda value: (rank(value), operands[value].buffer.on_host, -len(operands[value].moving_axes))
+        )
+        place = operands[worst]
+        if place.buffer.on_host and worst.weak:
+            place = place._replace(dtype="float32")
+        operands[worst] = schedule.dense(place, order)
+
+    everything = [*operands.values(), *results.values()]
+    sizes, strides = places.collapse(shape, [dense, *(place.strides for place in everything)], order)
+    front = ENGINE_RANK - len(sizes)
+    seen = [
+        place._replace(shape=(1,) * front + tuple(sizes), strides=(0,) * front + tuple(steps))
+        for place, steps in zip(everything, strides[1:], strict=True)
+    ]
+    builder = Builder()
+    tensors = {value: builder.read(modes.as_float(place)) for value, place in zip(operands, seen, strict=False)}
+    written = dict(zip(results, seen[len(operands) :], strict=True))
+    modes.add_nodes(builder, nodes, tensors, written, places.row_major(ENGINE_RANK))
+    schedule.backend(nodes, builder, results, specialized=False, elementwise=list(builder.bound.values()))
+
+
+def _fixed(schedule: Schedule, node: Node, operands: Mapping[Value, Place], y: Place, order: Order) -> bool:
+    """One node as a fixed-function call, if there is one for it."""
+    xs = [operands[value] for value in node.inputs]
+    if (
+        y.dtype not in fixed.FLOATS
+        or y.size >= INDEX_LIMIT
+        or any(x.dtype != y.dtype or not x.is_dense(order) for x in xs)
+    ):
+        return False
+    flat = fixed.tensor(y.dtype, (1, 1, 1, y.size), (1, 1, 1, 1))
+    operation: b.OpTensorDescriptor | b.ActivationDescriptor
+    if node.name in _BINARY:
+        operation = b.OpTensorDescriptor()
+        operation.set(b.OpTensorOp[_BINARY[node.name]], data_type(promotion.accumulator(y.dtype)), fixed.PROPAGATE_NAN)
+    elif node.name in _ACTIVATIONS:
+        operation = b.ActivationDescriptor()
+        operation.set(b.ActivationMode[_ACTIVATIONS[node.name]], fixed.PROPAGATE_NAN, 0)
+    else:
+        return False
+    schedule.fixed(
+        [node],
+        {node.output: y},
+        function="cudnnOpTensor" if node.name in _BINARY else "cudnnActivationForward",
+        step=tensor_steps.Binary if node.name in _BINARY else tensor_steps.Activation,
+        operands=[y, *xs],
+        descriptors=[flat, operation],
+        is_double=y.dtype == "float64",
+    )
+    return True

@@ -1,0 +1,82 @@
+"""What building a plan needs of the GPU, apart from the caller's streams and from any capture under way on them."""
+
+from cudnn_cy._core cimport driver
+from cudnn_cy._core.array cimport ArrayBase
+from cudnn_cy._core.driver cimport cu
+from cudnn_cy._core.memory cimport upload
+
+
+cdef class Stream:
+    cdef void* handle
+
+    def __init__(self):
+        driver.check(cu.StreamCreate(&self.handle, driver.STREAM_NON_BLOCKING))
+
+
+cdef list idle_streams = [[] for _ in range(driver.MAX_DEVICES)]
+
+
+cdef class Workshop:
+    """Inside `with`, the device is current and this thread may allocate and compile during a capture."""
+
+    cdef int device, mode
+    cdef void* previous
+    cdef Stream own
+
+    def __init__(self, int device):
+        self.device = device
+
+    def __enter__(self):
+        driver.enter(self.device, &self.previous)
+        self.mode = driver.relax_capture_mode()
+        return self
+
+    def __exit__(self, *exception):
+        if self.own is not None:
+            idle_streams[self.device].append(self.own)  # never destroyed: the memory pool knows it
+            self.own = None
+        driver.restore_capture_mode(self.mode)
+        driver.leave(self.previous)
+
+    @property
+    def stream(self):
+        """A stream that nobody else uses meanwhile."""
+        if self.own is None:
+            self.own = idle_streams[self.device].pop() if idle_streams[self.device] else Stream()
+        return <size_t>self.own.handle
+
+    def wait_for(self, ArrayBase array not None):
+        if array.view.device != self.device:
+            raise ValueError(f"a constant is on GPU {array.view.device}, but the call is on GPU {self.device}")
+        array.ready_on(<void*><size_t>self.stream)
+
+    def upload(self, size_t address, bytes content not None):
+        upload(<void*>address, <char*>content, len(content), <void*><size_t>self.stream)
+
+    def finish(self):
+        """Waits for the stream."""
+        cdef void* handle = NULL if self.own is None else self.own.handle
+        if handle != NULL:
+            with nogil:
+                driver.check(cu.StreamSynchronize(handle))
+
+
+cdef class Allocation:
+    """Memory of the current GPU that any stream may use. Freeing it waits for the GPU."""
+
+    cdef void* data
+
+    def __init__(self, size_t size):
+        if size:
+            driver.check(cu.MemAlloc(&self.data, size))
+
+    def __dealloc__(self):
+        cdef int mode
+        if self.data != NULL:
+            mode = driver.relax_capture_mode()
+            cu.MemFree(self.data)
+            driver.restore_capture_mode(mode)
+
+    @property
+    def ptr(self):
+        return <size_t>self.data
