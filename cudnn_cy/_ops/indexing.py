@@ -29,7 +29,7 @@ def _entry(item: Any) -> int | str | tuple[int | None, ...] | None:
 
 
 def _position(item: Any) -> int:
-    if isinstance(item, bool) or not hasattr(item, "__index__") or getattr(item, "ndim", 0):
+    if isinstance(item, bool) or not hasattr(item, "__index__") or getattr(item, "ndim", 0) > 0:
         raise TypeError(f"index: only integers, slices, None and ... can index an array, not {type(item).__name__}")
     return operator.index(item)
 

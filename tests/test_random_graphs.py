@@ -1,0 +1,50 @@
+"""Any valid graph runs, agrees with float64, and leaves its arithmetic in half and float to cuDNN."""
+
+import pytest
+from support.random_graphs import RandomGraph
+from support.running import execute, interpret, mismatch, plan
+
+SEEDS = range(300)
+
+
+def assert_agrees(graph, results):
+    failures = []
+    for index, actual, expected in zip(graph.outputs, results, graph.expected, strict=True):
+        size = max(abs(expected).max(), 1)
+        if text := mismatch(actual, expected, graph.dtype, tolerance=graph.tolerance / 2, floor=size):
+            failures.append(f"v{index}: {text}")
+    assert not failures, "\n".join([str(graph), *failures])
+
+
+def test_the_graphs_vary():
+    graphs = [RandomGraph(seed) for seed in SEEDS]
+    assert {value.ndim for graph in graphs for value in graph.values} == set(range(9))
+    assert {len(graph.steps) - len(graph.inputs) for graph in graphs} == set(range(2, 13))
+    assert {graph.dtype for graph in graphs} == {"float16", "bfloat16", "float32", "float64"}
+    assert sum(len(graph.outputs) > 1 for graph in graphs) > 100
+    for word in ("conv1d", "conv2d", "conv3d", "conv_transpose", "matmul", "linear", "sum", "cat", "index", "where"):
+        assert sum(word in str(graph) for graph in graphs) >= 15, word
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_traces_to_the_same_mathematics(seed):
+    graph = RandomGraph(seed)
+    assert_agrees(graph, interpret(graph.function, *graph.inputs))
+
+
+@pytest.mark.planning
+@pytest.mark.parametrize("seed", SEEDS)
+def test_is_planned_without_the_generic_kernel(seed):
+    graph = RandomGraph(seed)
+    planned = plan(graph.function, *graph.inputs)
+    assert planned.steps
+    for step in planned.steps:
+        if step.kind == "generic" and not set(step.operations) <= {"copy", "fill"}:
+            assert not set(step.dtypes) & {"float16", "bfloat16", "float32"}, f"{graph}\n{planned.explain()}"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", SEEDS)
+def test_agrees_with_float64(seed):
+    graph = RandomGraph(seed)
+    assert_agrees(graph, execute(graph.function, *graph.inputs))
