@@ -10,13 +10,19 @@ EXAMPLE := examples/backend_convolution.py
 STUB := .stub/lib
 WITH_STUB = $(if $(wildcard $(STUB)/libcuda.so.1),LD_LIBRARY_PATH=$(abspath $(STUB))$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH})
 
-.PHONY: run test lint check generate build stub clean
+# A second release, for the tests of missing functions and of mixed libraries. It shares the first one's cuBLAS.
+OLDER_CUDNN ?= 9.19.0.56
+OLDER := $(VENV)/cudnn-$(OLDER_CUDNN)
+OLDER_LIBRARY := $(OLDER)/nvidia/cudnn/lib/libcudnn.so.9
+WITH_OLDER = $(if $(wildcard $(OLDER_LIBRARY)),CUDNN_CY_TEST_OTHER_LIBRARY=$(abspath $(OLDER_LIBRARY)))
+
+.PHONY: run test lint check generate build stub older clean
 
 run: build
 	$(WITH_STUB) $(BIN)/python $(EXAMPLE)
 
 test: build
-	$(WITH_STUB) $(BIN)/pytest $(PYTEST_FLAGS)
+	$(WITH_STUB) $(WITH_OLDER) $(BIN)/pytest $(PYTEST_FLAGS)
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .
@@ -40,6 +46,10 @@ $(STUB)/libcuda.so.1:
 	micromamba create --quiet --yes --no-deps --prefix $(abspath .stub/env) --channel conda-forge cuda-driver-dev_linux-64
 	mkdir -p $(STUB)
 	ln -sf ../env/targets/x86_64-linux/lib/stubs/libcuda.so $@
+
+older: $(OLDER_LIBRARY)
+$(OLDER_LIBRARY): | $(VENV)/.tools
+	$(BIN)/pip install --quiet --no-deps --target $(OLDER) nvidia-cudnn-cu12==$(OLDER_CUDNN)
 
 $(VENV)/.tools: Makefile requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)

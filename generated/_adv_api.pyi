@@ -40,7 +40,7 @@ def set_rnn_descriptor_v8(
     aux_flags: uint32_t
     """
 
-def get_rnn_descriptor_v8(rnn_desc: descriptors.RNNDescriptor) -> results.RNNDescriptor_v8Result:
+def get_rnn_descriptor_v8(rnn_desc: descriptors.RNNDescriptor) -> results.RNNDescriptorV8Result:
     """Calls cudnnGetRNNDescriptor_v8.
 
     rnn_desc: an open RNNDescriptor
@@ -76,7 +76,7 @@ def rnn_set_clip_v9(
     rclip: double
     """
 
-def rnn_get_clip_v8(rnn_desc: descriptors.RNNDescriptor) -> results.RNNClip_v8Result:
+def rnn_get_clip_v8(rnn_desc: descriptors.RNNDescriptor) -> results.RNNClipV8Result:
     """Calls cudnnRNNGetClip_v8, which cuDNN has deprecated.
 
     rnn_desc: an open RNNDescriptor
@@ -84,7 +84,7 @@ def rnn_get_clip_v8(rnn_desc: descriptors.RNNDescriptor) -> results.RNNClip_v8Re
     Returns clip_mode, clip_nan_opt, lclip, rclip.
     """
 
-def rnn_get_clip_v9(rnn_desc: descriptors.RNNDescriptor) -> results.RNNClip_v9Result:
+def rnn_get_clip_v9(rnn_desc: descriptors.RNNDescriptor) -> results.RNNClipV9Result:
     """Calls cudnnRNNGetClip_v9.
 
     rnn_desc: an open RNNDescriptor
@@ -640,7 +640,7 @@ def get_ctc_loss_descriptor_ex(ctc_loss_desc: descriptors.CTCLossDescriptor) -> 
     Returns comp_type, norm_mode, grad_mode.
     """
 
-def get_ctc_loss_descriptor_v8(ctc_loss_desc: descriptors.CTCLossDescriptor) -> results.CTCLossDescriptor_v8Result:
+def get_ctc_loss_descriptor_v8(ctc_loss_desc: descriptors.CTCLossDescriptor) -> results.CTCLossDescriptorV8Result:
     """Calls cudnnGetCTCLossDescriptor_v8, which cuDNN has deprecated.
 
     ctc_loss_desc: an open CTCLossDescriptor
@@ -648,7 +648,7 @@ def get_ctc_loss_descriptor_v8(ctc_loss_desc: descriptors.CTCLossDescriptor) -> 
     Returns comp_type, norm_mode, grad_mode, max_label_length.
     """
 
-def get_ctc_loss_descriptor_v9(ctc_loss_desc: descriptors.CTCLossDescriptor) -> results.CTCLossDescriptor_v9Result:
+def get_ctc_loss_descriptor_v9(ctc_loss_desc: descriptors.CTCLossDescriptor) -> results.CTCLossDescriptorV9Result:
     """Calls cudnnGetCTCLossDescriptor_v9.
 
     ctc_loss_desc: an open CTCLossDescriptor

@@ -80,6 +80,26 @@ def set_rnn_descriptor_v8(
     cdef capi.int32_t c_proj_size = marshal.signed_integer(proj_size, 4, "set_rnn_descriptor_v8: proj_size")
     cdef capi.int32_t c_num_layers = marshal.signed_integer(num_layers, 4, "set_rnn_descriptor_v8: num_layers")
     cdef capi.uint32_t c_aux_flags = marshal.unsigned_integer(aux_flags, 4, "set_rnn_descriptor_v8: aux_flags")
+    cdef marshal.Resource spare = _handles.spare(descriptors.RNNDescriptor)
+    with nogil:
+        _result = capi.cudnnSetRNNDescriptor_v8(
+            <capi.cudnnRNNDescriptor_t>spare.ptr,
+            c_algo,
+            c_cell_mode,
+            c_bias_mode,
+            c_dir_mode,
+            c_input_mode,
+            c_data_type,
+            c_math_prec,
+            c_math_type,
+            c_input_size,
+            c_hidden_size,
+            c_proj_size,
+            c_num_layers,
+            <capi.cudnnDropoutDescriptor_t>c_dropout_desc.ptr,
+            c_aux_flags,
+        )
+    capi.check_status(_result)
     with nogil:
         _result = capi.cudnnSetRNNDescriptor_v8(
             <capi.cudnnRNNDescriptor_t>c_rnn_desc.ptr,
@@ -146,7 +166,7 @@ def get_rnn_descriptor_v8(rnn_desc):
             &c_aux_flags,
         )
     capi.check_status(_result)
-    return results.RNNDescriptor_v8Result(
+    return results.RNNDescriptorV8Result(
         marshal.enum_member(c_algo, enums.RNNAlgo),
         marshal.enum_member(c_cell_mode, enums.RNNMode),
         marshal.enum_member(c_bias_mode, enums.RNNBiasMode),
@@ -231,7 +251,7 @@ def rnn_get_clip_v8(rnn_desc):
             <capi.cudnnRNNDescriptor_t>c_rnn_desc.ptr, &c_clip_mode, &c_clip_nan_opt, &c_lclip, &c_rclip
         )
     capi.check_status(_result)
-    return results.RNNClip_v8Result(
+    return results.RNNClipV8Result(
         marshal.enum_member(c_clip_mode, enums.RNNClipMode),
         marshal.enum_member(c_clip_nan_opt, enums.NanPropagation),
         c_lclip,
@@ -255,7 +275,7 @@ def rnn_get_clip_v9(rnn_desc):
     with nogil:
         _result = capi.cudnnRNNGetClip_v9(<capi.cudnnRNNDescriptor_t>c_rnn_desc.ptr, &c_clip_mode, &c_lclip, &c_rclip)
     capi.check_status(_result)
-    return results.RNNClip_v9Result(marshal.enum_member(c_clip_mode, enums.RNNClipMode), c_lclip, c_rclip)
+    return results.RNNClipV9Result(marshal.enum_member(c_clip_mode, enums.RNNClipMode), c_lclip, c_rclip)
 
 
 def build_rnn_dynamic(handle, rnn_desc, mini_batch):
@@ -417,6 +437,19 @@ def set_rnn_data_descriptor(
     cdef marshal.Buffer c_padding_fill = _tensors.pack(
         padding_fill, c_data_type, True, "set_rnn_data_descriptor: padding_fill"
     )
+    cdef marshal.Resource spare = _handles.spare(descriptors.RNNDataDescriptor)
+    with nogil:
+        _result = capi.cudnnSetRNNDataDescriptor(
+            <capi.cudnnRNNDataDescriptor_t>spare.ptr,
+            c_data_type,
+            c_layout,
+            c_max_seq_length,
+            c_batch_size,
+            c_vector_size,
+            <int*>c_seq_length_array.data,
+            c_padding_fill.data,
+        )
+    capi.check_status(_result)
     with nogil:
         _result = capi.cudnnSetRNNDataDescriptor(
             <capi.cudnnRNNDataDescriptor_t>c_rnn_data_desc.ptr,
@@ -607,7 +640,7 @@ def set_seq_data_descriptor(seq_data_desc, data_type, dim_a, axes, seq_length_ar
         data_type, enums.DataType, "set_seq_data_descriptor: data_type"
     )
     cdef marshal.Integers c_dim_a = marshal.integers(dim_a, 4, True, None, "set_seq_data_descriptor: dim_a")
-    cdef int c_nb_dims = c_dim_a.length
+    cdef int c_nb_dims = _tensors.checked_rank(c_dim_a.length, "set_seq_data_descriptor: dim_a")
     cdef marshal.Integers c_axes = marshal.integers(axes, 4, True, enums.SeqDataAxis, "set_seq_data_descriptor: axes")
     c_axes.expect(<Py_ssize_t>c_nb_dims, "set_seq_data_descriptor: axes")
     cdef marshal.Integers c_seq_length_array = marshal.integers(
@@ -617,6 +650,19 @@ def set_seq_data_descriptor(seq_data_desc, data_type, dim_a, axes, seq_length_ar
     cdef marshal.Buffer c_padding_fill = _tensors.pack(
         padding_fill, c_data_type, True, "set_seq_data_descriptor: padding_fill"
     )
+    cdef marshal.Resource spare = _handles.spare(descriptors.SeqDataDescriptor)
+    with nogil:
+        _result = capi.cudnnSetSeqDataDescriptor(
+            <capi.cudnnSeqDataDescriptor_t>spare.ptr,
+            c_data_type,
+            c_nb_dims,
+            <int*>c_dim_a.data,
+            <capi.cudnnSeqDataAxis_t*>c_axes.data,
+            c_seq_length_array_size,
+            <int*>c_seq_length_array.data,
+            c_padding_fill.data,
+        )
+    capi.check_status(_result)
     with nogil:
         _result = capi.cudnnSetSeqDataDescriptor(
             <capi.cudnnSeqDataDescriptor_t>c_seq_data_desc.ptr,
@@ -770,6 +816,31 @@ def set_attn_descriptor(
     )
     cdef int c_max_batch_size = marshal.signed_integer(max_batch_size, 4, "set_attn_descriptor: max_batch_size")
     cdef int c_max_beam_size = marshal.signed_integer(max_beam_size, 4, "set_attn_descriptor: max_beam_size")
+    cdef marshal.Resource spare = _handles.spare(descriptors.AttnDescriptor)
+    with nogil:
+        _result = capi.cudnnSetAttnDescriptor(
+            <capi.cudnnAttnDescriptor_t>spare.ptr,
+            c_attn_mode,
+            c_n_heads,
+            c_sm_scaler,
+            c_data_type,
+            c_compute_prec,
+            c_math_type,
+            <capi.cudnnDropoutDescriptor_t>c_attn_dropout_desc.ptr,
+            <capi.cudnnDropoutDescriptor_t>c_post_dropout_desc.ptr,
+            c_q_size,
+            c_k_size,
+            c_v_size,
+            c_q_proj_size,
+            c_k_proj_size,
+            c_v_proj_size,
+            c_o_proj_size,
+            c_qo_max_seq_length,
+            c_kv_max_seq_length,
+            c_max_batch_size,
+            c_max_beam_size,
+        )
+    capi.check_status(_result)
     with nogil:
         _result = capi.cudnnSetAttnDescriptor(
             <capi.cudnnAttnDescriptor_t>c_attn_desc.ptr,
@@ -1572,6 +1643,10 @@ def set_ctc_loss_descriptor(ctc_loss_desc, comp_type):
     cdef capi.cudnnDataType_t c_comp_type = <capi.cudnnDataType_t>marshal.enum_value(
         comp_type, enums.DataType, "set_ctc_loss_descriptor: comp_type"
     )
+    cdef marshal.Resource spare = _handles.spare(descriptors.CTCLossDescriptor)
+    with nogil:
+        _result = capi.cudnnSetCTCLossDescriptor(<capi.cudnnCTCLossDescriptor_t>spare.ptr, c_comp_type)
+    capi.check_status(_result)
     with nogil:
         _result = capi.cudnnSetCTCLossDescriptor(<capi.cudnnCTCLossDescriptor_t>c_ctc_loss_desc.ptr, c_comp_type)
     capi.check_status(_result)
@@ -1597,6 +1672,12 @@ def set_ctc_loss_descriptor_ex(ctc_loss_desc, comp_type, norm_mode, grad_mode):
     cdef capi.cudnnNanPropagation_t c_grad_mode = <capi.cudnnNanPropagation_t>marshal.enum_value(
         grad_mode, enums.NanPropagation, "set_ctc_loss_descriptor_ex: grad_mode"
     )
+    cdef marshal.Resource spare = _handles.spare(descriptors.CTCLossDescriptor)
+    with nogil:
+        _result = capi.cudnnSetCTCLossDescriptorEx(
+            <capi.cudnnCTCLossDescriptor_t>spare.ptr, c_comp_type, c_norm_mode, c_grad_mode
+        )
+    capi.check_status(_result)
     with nogil:
         _result = capi.cudnnSetCTCLossDescriptorEx(
             <capi.cudnnCTCLossDescriptor_t>c_ctc_loss_desc.ptr, c_comp_type, c_norm_mode, c_grad_mode
@@ -1628,6 +1709,12 @@ def set_ctc_loss_descriptor_v8(ctc_loss_desc, comp_type, norm_mode, grad_mode, m
     cdef int c_max_label_length = marshal.signed_integer(
         max_label_length, 4, "set_ctc_loss_descriptor_v8: max_label_length"
     )
+    cdef marshal.Resource spare = _handles.spare(descriptors.CTCLossDescriptor)
+    with nogil:
+        _result = capi.cudnnSetCTCLossDescriptor_v8(
+            <capi.cudnnCTCLossDescriptor_t>spare.ptr, c_comp_type, c_norm_mode, c_grad_mode, c_max_label_length
+        )
+    capi.check_status(_result)
     with nogil:
         _result = capi.cudnnSetCTCLossDescriptor_v8(
             <capi.cudnnCTCLossDescriptor_t>c_ctc_loss_desc.ptr,
@@ -1663,6 +1750,12 @@ def set_ctc_loss_descriptor_v9(ctc_loss_desc, comp_type, norm_mode, ctc_grad_mod
     cdef int c_max_label_length = marshal.signed_integer(
         max_label_length, 4, "set_ctc_loss_descriptor_v9: max_label_length"
     )
+    cdef marshal.Resource spare = _handles.spare(descriptors.CTCLossDescriptor)
+    with nogil:
+        _result = capi.cudnnSetCTCLossDescriptor_v9(
+            <capi.cudnnCTCLossDescriptor_t>spare.ptr, c_comp_type, c_norm_mode, c_ctc_grad_mode, c_max_label_length
+        )
+    capi.check_status(_result)
     with nogil:
         _result = capi.cudnnSetCTCLossDescriptor_v9(
             <capi.cudnnCTCLossDescriptor_t>c_ctc_loss_desc.ptr,
@@ -1739,7 +1832,7 @@ def get_ctc_loss_descriptor_v8(ctc_loss_desc):
             &c_max_label_length,
         )
     capi.check_status(_result)
-    return results.CTCLossDescriptor_v8Result(
+    return results.CTCLossDescriptorV8Result(
         marshal.enum_member(c_comp_type, enums.DataType),
         marshal.enum_member(c_norm_mode, enums.LossNormalizationMode),
         marshal.enum_member(c_grad_mode, enums.NanPropagation),
@@ -1770,7 +1863,7 @@ def get_ctc_loss_descriptor_v9(ctc_loss_desc):
             &c_max_label_length,
         )
     capi.check_status(_result)
-    return results.CTCLossDescriptor_v9Result(
+    return results.CTCLossDescriptorV9Result(
         marshal.enum_member(c_comp_type, enums.DataType),
         marshal.enum_member(c_norm_mode, enums.LossNormalizationMode),
         marshal.enum_member(c_ctc_grad_mode, enums.CTCGradMode),

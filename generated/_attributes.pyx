@@ -14,6 +14,8 @@ import numbers
 
 import numpy as np
 
+from cudnn_cy._core import loader
+
 from . import _schema, enums, errors, structs
 
 cdef enum:
@@ -26,6 +28,7 @@ cdef dict CLASSES = {}
 cdef dict WIDTHS = {"INT64": 8, "INT32": 4}
 cdef dict NUMPY_TYPES = {np.float32: "FLOAT", np.float64: "DOUBLE", np.int32: "INT32", np.int64: "INT64"}
 cdef tuple POINTERS = ("DEVICE_POINTER", "HOST_VALUE", "SHAPES")
+cdef str RETIRED = "retired"  # the key in `kept` of what is no attribute's value, but cuDNN may still point to
 cdef dict CODES = {member.name: int(member) for member in enums.BackendAttributeType}
 CODES.update(dict.fromkeys(POINTERS, CODES["VOID_PTR"]))
 
@@ -64,7 +67,7 @@ def _given(descriptor):
     return {
         short_name(name): entry[0][0] if name in ATTRIBUTES and not ATTRIBUTES[name].many else entry[0]
         for name, entry in held.kept.items()
-        if name is not None
+        if isinstance(name, int)
     }
 
 
@@ -122,6 +125,7 @@ def backend_initialize(descriptor):
         raise ValueError("backend_initialize: descriptor is finalized, so other descriptors may depend on it")
     with nogil:
         capi.check_status(capi.cudnnBackendInitialize(held.ptr))
+    held.kept = {RETIRED: [held.kept]}  # cuDNN has forgotten the attributes
 
 
 def backend_finalize(descriptor):
@@ -217,21 +221,34 @@ def backend_set_attribute(descriptor, attribute_name, attribute_type, array_of_e
         buffer = marshal.integers(items, WIDTHS[word], True, None, where)
     elif word in ENUMS:
         buffer = marshal.integers(items, sizeof(int), True, ENUMS[word], where)
+        if word == "DATA_TYPE":
+            check_data_types(items, where)
     else:
         buffer = Buffer((count + SPARE) * SLOT)
         for index, item in enumerate(items):
             store(buffer.data, index, item, word, attribute, alive)
     cdef int code = CODES[word]
+    cdef capi.cudnnStatus_t status
     with nogil:
-        capi.check_status(
-            capi.cudnnBackendSetAttribute(
-                held.ptr, <capi.cudnnBackendAttributeName_t>name, <capi.cudnnBackendAttributeType_t>code, count,
-                buffer.data
-            )
+        status = capi.cudnnBackendSetAttribute(
+            held.ptr, <capi.cudnnBackendAttributeName_t>name, <capi.cudnnBackendAttributeType_t>code, count, buffer.data
         )
+    if status != capi.CUDNN_STATUS_SUCCESS and alive:  # it may have taken the first of them
+        held.kept.setdefault(RETIRED, []).append(alive)
+    capi.check_status(status)
     if name in held.kept:  # cuDNN adds to some lists instead of replacing them
         alive += held.kept[name][1]
     held.kept[name] = (tuple(items), alive)
+
+
+cdef check_data_types(list items, const char* where):
+    for item in items:
+        since = _schema.DATA_TYPES_SINCE.get(item)
+        if since and since > loader.load().version:
+            raise errors.NotSupportedDataTypeError(
+                f"{marshal.text(where)}: {enums.DataType(item).name} needs cuDNN {since // 10000}.{since // 100 % 100}, "
+                f"but {loader.load().version_text} is loaded"
+            )
 
 
 cdef list as_items(values, attribute):
@@ -374,9 +391,8 @@ def backend_get_attribute(descriptor, attribute_name, attribute_type=None, reque
 
 cdef bint built_here(Resource held):
     """Whether all it holds was set one attribute at a time: not borrowed, filled by cuDNN or read from JSON."""
-    return held.destroy != NULL and all(
-        [name in ATTRIBUTES and "CHAR" not in ATTRIBUTES[name].types for name in held.kept]
-    )
+    names = held.kept.keys() - {RETIRED}
+    return held.destroy != NULL and all([name in ATTRIBUTES and "CHAR" not in ATTRIBUTES[name].types for name in names])
 
 
 cdef object filled(Descriptor slot, Resource source):

@@ -142,6 +142,20 @@ def set_convolution_2d_descriptor(conv_desc, pad_h, pad_w, u, v, dilation_h, dil
     cdef capi.cudnnDataType_t c_compute_type = <capi.cudnnDataType_t>marshal.enum_value(
         compute_type, enums.DataType, "set_convolution_2d_descriptor: compute_type"
     )
+    cdef marshal.Resource spare = _handles.spare(descriptors.ConvolutionDescriptor)
+    with nogil:
+        _result = capi.cudnnSetConvolution2dDescriptor(
+            <capi.cudnnConvolutionDescriptor_t>spare.ptr,
+            c_pad_h,
+            c_pad_w,
+            c_u,
+            c_v,
+            c_dilation_h,
+            c_dilation_w,
+            c_mode,
+            c_compute_type,
+        )
+    capi.check_status(_result)
     with nogil:
         _result = capi.cudnnSetConvolution2dDescriptor(
             <capi.cudnnConvolutionDescriptor_t>c_conv_desc.ptr,
@@ -220,7 +234,7 @@ def set_convolution_nd_descriptor(conv_desc, pad_a, filter_stride_a, dilation_a,
         compute_type, enums.DataType, "set_convolution_nd_descriptor: compute_type"
     )
     cdef marshal.Integers c_pad_a = marshal.integers(pad_a, 4, True, None, "set_convolution_nd_descriptor: pad_a")
-    cdef int c_array_length = c_pad_a.length
+    cdef int c_array_length = _tensors.checked_rank(c_pad_a.length, "set_convolution_nd_descriptor: pad_a")
     cdef marshal.Integers c_filter_stride_a = marshal.integers(
         filter_stride_a, 4, True, None, "set_convolution_nd_descriptor: filter_stride_a"
     )
@@ -229,6 +243,18 @@ def set_convolution_nd_descriptor(conv_desc, pad_a, filter_stride_a, dilation_a,
         dilation_a, 4, True, None, "set_convolution_nd_descriptor: dilation_a"
     )
     c_dilation_a.expect(<Py_ssize_t>c_array_length, "set_convolution_nd_descriptor: dilation_a")
+    cdef marshal.Resource spare = _handles.spare(descriptors.ConvolutionDescriptor)
+    with nogil:
+        _result = capi.cudnnSetConvolutionNdDescriptor(
+            <capi.cudnnConvolutionDescriptor_t>spare.ptr,
+            c_array_length,
+            <int*>c_pad_a.data,
+            <int*>c_filter_stride_a.data,
+            <int*>c_dilation_a.data,
+            c_mode,
+            c_compute_type,
+        )
+    capi.check_status(_result)
     with nogil:
         _result = capi.cudnnSetConvolutionNdDescriptor(
             <capi.cudnnConvolutionDescriptor_t>c_conv_desc.ptr,

@@ -26,6 +26,11 @@ cdef Resource optional(value, type cls, const char* where):
     return ABSENT if value is None else required(value, cls, where)
 
 
+cdef Resource spare(type cls):
+    """A new descriptor to try a setter on, so that a refusal leaves the caller's as it was."""
+    return required(cls(), cls, "")
+
+
 cdef Resource finalized(value, int kind, const char* where):
     cdef Resource held = required(value, BackendDescriptor, where)
     if held.kind != kind:

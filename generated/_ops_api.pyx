@@ -34,6 +34,12 @@ def set_tensor_4d_descriptor(tensor_desc, format, data_type, n, c, h, w):
     cdef int c_c = marshal.signed_integer(c, 4, "set_tensor_4d_descriptor: c")
     cdef int c_h = marshal.signed_integer(h, 4, "set_tensor_4d_descriptor: h")
     cdef int c_w = marshal.signed_integer(w, 4, "set_tensor_4d_descriptor: w")
+    cdef marshal.Resource spare = _handles.spare(descriptors.TensorDescriptor)
+    with nogil:
+        _result = capi.cudnnSetTensor4dDescriptor(
+            <capi.cudnnTensorDescriptor_t>spare.ptr, c_format, c_data_type, c_n, c_c, c_h, c_w
+        )
+    capi.check_status(_result)
     with nogil:
         _result = capi.cudnnSetTensor4dDescriptor(
             <capi.cudnnTensorDescriptor_t>c_tensor_desc.ptr, c_format, c_data_type, c_n, c_c, c_h, c_w
@@ -69,6 +75,21 @@ def set_tensor_4d_descriptor_ex(tensor_desc, data_type, n, c, h, w, n_stride, c_
     cdef int c_c_stride = marshal.signed_integer(c_stride, 4, "set_tensor_4d_descriptor_ex: c_stride")
     cdef int c_h_stride = marshal.signed_integer(h_stride, 4, "set_tensor_4d_descriptor_ex: h_stride")
     cdef int c_w_stride = marshal.signed_integer(w_stride, 4, "set_tensor_4d_descriptor_ex: w_stride")
+    cdef marshal.Resource spare = _handles.spare(descriptors.TensorDescriptor)
+    with nogil:
+        _result = capi.cudnnSetTensor4dDescriptorEx(
+            <capi.cudnnTensorDescriptor_t>spare.ptr,
+            c_data_type,
+            c_n,
+            c_c,
+            c_h,
+            c_w,
+            c_n_stride,
+            c_c_stride,
+            c_h_stride,
+            c_w_stride,
+        )
+    capi.check_status(_result)
     with nogil:
         _result = capi.cudnnSetTensor4dDescriptorEx(
             <capi.cudnnTensorDescriptor_t>c_tensor_desc.ptr,
@@ -146,9 +167,15 @@ def set_tensor_nd_descriptor(tensor_desc, data_type, dim_a, stride_a):
         data_type, enums.DataType, "set_tensor_nd_descriptor: data_type"
     )
     cdef marshal.Integers c_dim_a = marshal.integers(dim_a, 4, True, None, "set_tensor_nd_descriptor: dim_a")
-    cdef int c_nb_dims = c_dim_a.length
+    cdef int c_nb_dims = _tensors.checked_rank(c_dim_a.length, "set_tensor_nd_descriptor: dim_a")
     cdef marshal.Integers c_stride_a = marshal.integers(stride_a, 4, True, None, "set_tensor_nd_descriptor: stride_a")
     c_stride_a.expect(<Py_ssize_t>c_nb_dims, "set_tensor_nd_descriptor: stride_a")
+    cdef marshal.Resource spare = _handles.spare(descriptors.TensorDescriptor)
+    with nogil:
+        _result = capi.cudnnSetTensorNdDescriptor(
+            <capi.cudnnTensorDescriptor_t>spare.ptr, c_data_type, c_nb_dims, <int*>c_dim_a.data, <int*>c_stride_a.data
+        )
+    capi.check_status(_result)
     with nogil:
         _result = capi.cudnnSetTensorNdDescriptor(
             <capi.cudnnTensorDescriptor_t>c_tensor_desc.ptr,
@@ -178,7 +205,13 @@ def set_tensor_nd_descriptor_ex(tensor_desc, format, data_type, dim_a):
         data_type, enums.DataType, "set_tensor_nd_descriptor_ex: data_type"
     )
     cdef marshal.Integers c_dim_a = marshal.integers(dim_a, 4, True, None, "set_tensor_nd_descriptor_ex: dim_a")
-    cdef int c_nb_dims = c_dim_a.length
+    cdef int c_nb_dims = _tensors.checked_rank(c_dim_a.length, "set_tensor_nd_descriptor_ex: dim_a")
+    cdef marshal.Resource spare = _handles.spare(descriptors.TensorDescriptor)
+    with nogil:
+        _result = capi.cudnnSetTensorNdDescriptorEx(
+            <capi.cudnnTensorDescriptor_t>spare.ptr, c_format, c_data_type, c_nb_dims, <int*>c_dim_a.data
+        )
+    capi.check_status(_result)
     with nogil:
         _result = capi.cudnnSetTensorNdDescriptorEx(
             <capi.cudnnTensorDescriptor_t>c_tensor_desc.ptr, c_format, c_data_type, c_nb_dims, <int*>c_dim_a.data
@@ -285,13 +318,27 @@ def set_tensor_transform_descriptor(transform_desc, dest_format, pad_before_a, p
     cdef marshal.Integers c_pad_before_a = marshal.integers(
         pad_before_a, 4, True, None, "set_tensor_transform_descriptor: pad_before_a"
     )
-    cdef capi.uint32_t c_nb_dims = c_pad_before_a.length
+    cdef capi.uint32_t c_nb_dims = _tensors.checked_rank(
+        c_pad_before_a.length, "set_tensor_transform_descriptor: pad_before_a"
+    )
     cdef marshal.Integers c_pad_after_a = marshal.integers(
         pad_after_a, 4, True, None, "set_tensor_transform_descriptor: pad_after_a"
     )
     c_pad_after_a.expect(<Py_ssize_t>c_nb_dims, "set_tensor_transform_descriptor: pad_after_a")
     cdef marshal.Integers c_fold_a = marshal.integers(fold_a, 4, False, None, "set_tensor_transform_descriptor: fold_a")
     c_fold_a.expect(<Py_ssize_t>c_nb_dims - 2, "set_tensor_transform_descriptor: fold_a")
+    cdef marshal.Resource spare = _handles.spare(descriptors.TensorTransformDescriptor)
+    with nogil:
+        _result = capi.cudnnSetTensorTransformDescriptor(
+            <capi.cudnnTensorTransformDescriptor_t>spare.ptr,
+            c_nb_dims,
+            c_dest_format,
+            <capi.int32_t*>c_pad_before_a.data,
+            <capi.int32_t*>c_pad_after_a.data,
+            <capi.uint32_t*>c_fold_a.data,
+            c_direction,
+        )
+    capi.check_status(_result)
     with nogil:
         _result = capi.cudnnSetTensorTransformDescriptor(
             <capi.cudnnTensorTransformDescriptor_t>c_transform_desc.ptr,
@@ -476,6 +523,12 @@ def set_op_tensor_descriptor(op_tensor_desc, op_tensor_op, op_tensor_comp_type, 
     cdef capi.cudnnNanPropagation_t c_op_tensor_nan_opt = <capi.cudnnNanPropagation_t>marshal.enum_value(
         op_tensor_nan_opt, enums.NanPropagation, "set_op_tensor_descriptor: op_tensor_nan_opt"
     )
+    cdef marshal.Resource spare = _handles.spare(descriptors.OpTensorDescriptor)
+    with nogil:
+        _result = capi.cudnnSetOpTensorDescriptor(
+            <capi.cudnnOpTensorDescriptor_t>spare.ptr, c_op_tensor_op, c_op_tensor_comp_type, c_op_tensor_nan_opt
+        )
+    capi.check_status(_result)
     with nogil:
         _result = capi.cudnnSetOpTensorDescriptor(
             <capi.cudnnOpTensorDescriptor_t>c_op_tensor_desc.ptr,
@@ -594,6 +647,17 @@ def set_reduce_tensor_descriptor(
     cdef capi.cudnnIndicesType_t c_reduce_tensor_indices_type = <capi.cudnnIndicesType_t>marshal.enum_value(
         reduce_tensor_indices_type, enums.IndicesType, "set_reduce_tensor_descriptor: reduce_tensor_indices_type"
     )
+    cdef marshal.Resource spare = _handles.spare(descriptors.ReduceTensorDescriptor)
+    with nogil:
+        _result = capi.cudnnSetReduceTensorDescriptor(
+            <capi.cudnnReduceTensorDescriptor_t>spare.ptr,
+            c_reduce_tensor_op,
+            c_reduce_tensor_comp_type,
+            c_reduce_tensor_nan_opt,
+            c_reduce_tensor_indices,
+            c_reduce_tensor_indices_type,
+        )
+    capi.check_status(_result)
     with nogil:
         _result = capi.cudnnSetReduceTensorDescriptor(
             <capi.cudnnReduceTensorDescriptor_t>c_reduce_tensor_desc.ptr,
@@ -842,6 +906,12 @@ def set_filter_4d_descriptor(filter_desc, data_type, format, k, c, h, w):
     cdef int c_c = marshal.signed_integer(c, 4, "set_filter_4d_descriptor: c")
     cdef int c_h = marshal.signed_integer(h, 4, "set_filter_4d_descriptor: h")
     cdef int c_w = marshal.signed_integer(w, 4, "set_filter_4d_descriptor: w")
+    cdef marshal.Resource spare = _handles.spare(descriptors.FilterDescriptor)
+    with nogil:
+        _result = capi.cudnnSetFilter4dDescriptor(
+            <capi.cudnnFilterDescriptor_t>spare.ptr, c_data_type, c_format, c_k, c_c, c_h, c_w
+        )
+    capi.check_status(_result)
     with nogil:
         _result = capi.cudnnSetFilter4dDescriptor(
             <capi.cudnnFilterDescriptor_t>c_filter_desc.ptr, c_data_type, c_format, c_k, c_c, c_h, c_w
@@ -900,7 +970,13 @@ def set_filter_nd_descriptor(filter_desc, data_type, format, filter_dim_a):
     cdef marshal.Integers c_filter_dim_a = marshal.integers(
         filter_dim_a, 4, True, None, "set_filter_nd_descriptor: filter_dim_a"
     )
-    cdef int c_nb_dims = c_filter_dim_a.length
+    cdef int c_nb_dims = _tensors.checked_rank(c_filter_dim_a.length, "set_filter_nd_descriptor: filter_dim_a")
+    cdef marshal.Resource spare = _handles.spare(descriptors.FilterDescriptor)
+    with nogil:
+        _result = capi.cudnnSetFilterNdDescriptor(
+            <capi.cudnnFilterDescriptor_t>spare.ptr, c_data_type, c_format, c_nb_dims, <int*>c_filter_dim_a.data
+        )
+    capi.check_status(_result)
     with nogil:
         _result = capi.cudnnSetFilterNdDescriptor(
             <capi.cudnnFilterDescriptor_t>c_filter_desc.ptr, c_data_type, c_format, c_nb_dims, <int*>c_filter_dim_a.data
@@ -1084,6 +1160,20 @@ def set_pooling_2d_descriptor(
     cdef int c_horizontal_stride = marshal.signed_integer(
         horizontal_stride, 4, "set_pooling_2d_descriptor: horizontal_stride"
     )
+    cdef marshal.Resource spare = _handles.spare(descriptors.PoolingDescriptor)
+    with nogil:
+        _result = capi.cudnnSetPooling2dDescriptor(
+            <capi.cudnnPoolingDescriptor_t>spare.ptr,
+            c_mode,
+            c_maxpooling_nan_opt,
+            c_window_height,
+            c_window_width,
+            c_vertical_padding,
+            c_horizontal_padding,
+            c_vertical_stride,
+            c_horizontal_stride,
+        )
+    capi.check_status(_result)
     with nogil:
         _result = capi.cudnnSetPooling2dDescriptor(
             <capi.cudnnPoolingDescriptor_t>c_pooling_desc.ptr,
@@ -1165,13 +1255,25 @@ def set_pooling_nd_descriptor(pooling_desc, mode, maxpooling_nan_opt, window_dim
     cdef marshal.Integers c_window_dim_a = marshal.integers(
         window_dim_a, 4, True, None, "set_pooling_nd_descriptor: window_dim_a"
     )
-    cdef int c_nb_dims = c_window_dim_a.length
+    cdef int c_nb_dims = _tensors.checked_rank(c_window_dim_a.length, "set_pooling_nd_descriptor: window_dim_a")
     cdef marshal.Integers c_padding_a = marshal.integers(
         padding_a, 4, True, None, "set_pooling_nd_descriptor: padding_a"
     )
     c_padding_a.expect(<Py_ssize_t>c_nb_dims, "set_pooling_nd_descriptor: padding_a")
     cdef marshal.Integers c_stride_a = marshal.integers(stride_a, 4, True, None, "set_pooling_nd_descriptor: stride_a")
     c_stride_a.expect(<Py_ssize_t>c_nb_dims, "set_pooling_nd_descriptor: stride_a")
+    cdef marshal.Resource spare = _handles.spare(descriptors.PoolingDescriptor)
+    with nogil:
+        _result = capi.cudnnSetPoolingNdDescriptor(
+            <capi.cudnnPoolingDescriptor_t>spare.ptr,
+            c_mode,
+            c_maxpooling_nan_opt,
+            c_nb_dims,
+            <int*>c_window_dim_a.data,
+            <int*>c_padding_a.data,
+            <int*>c_stride_a.data,
+        )
+    capi.check_status(_result)
     with nogil:
         _result = capi.cudnnSetPoolingNdDescriptor(
             <capi.cudnnPoolingDescriptor_t>c_pooling_desc.ptr,
@@ -1335,6 +1437,12 @@ def set_activation_descriptor(activation_desc, mode, relu_nan_opt, coef):
         relu_nan_opt, enums.NanPropagation, "set_activation_descriptor: relu_nan_opt"
     )
     cdef double c_coef = marshal.real(coef, 8, "set_activation_descriptor: coef")
+    cdef marshal.Resource spare = _handles.spare(descriptors.ActivationDescriptor)
+    with nogil:
+        _result = capi.cudnnSetActivationDescriptor(
+            <capi.cudnnActivationDescriptor_t>spare.ptr, c_mode, c_relu_nan_opt, c_coef
+        )
+    capi.check_status(_result)
     with nogil:
         _result = capi.cudnnSetActivationDescriptor(
             <capi.cudnnActivationDescriptor_t>c_activation_desc.ptr, c_mode, c_relu_nan_opt, c_coef
@@ -1459,6 +1567,12 @@ def set_lrn_descriptor(norm_desc, lrn_n, lrn_alpha, lrn_beta, lrn_k):
     cdef double c_lrn_alpha = marshal.real(lrn_alpha, 8, "set_lrn_descriptor: lrn_alpha")
     cdef double c_lrn_beta = marshal.real(lrn_beta, 8, "set_lrn_descriptor: lrn_beta")
     cdef double c_lrn_k = marshal.real(lrn_k, 8, "set_lrn_descriptor: lrn_k")
+    cdef marshal.Resource spare = _handles.spare(descriptors.LRNDescriptor)
+    with nogil:
+        _result = capi.cudnnSetLRNDescriptor(
+            <capi.cudnnLRNDescriptor_t>spare.ptr, c_lrn_n, c_lrn_alpha, c_lrn_beta, c_lrn_k
+        )
+    capi.check_status(_result)
     with nogil:
         _result = capi.cudnnSetLRNDescriptor(
             <capi.cudnnLRNDescriptor_t>c_norm_desc.ptr, c_lrn_n, c_lrn_alpha, c_lrn_beta, c_lrn_k
@@ -1901,7 +2015,17 @@ def set_spatial_transformer_nd_descriptor(st_desc, sampler_type, data_type, dim_
     cdef marshal.Integers c_dim_a = marshal.integers(
         dim_a, 4, True, None, "set_spatial_transformer_nd_descriptor: dim_a"
     )
-    cdef int c_nb_dims = c_dim_a.length
+    cdef int c_nb_dims = _tensors.checked_rank(c_dim_a.length, "set_spatial_transformer_nd_descriptor: dim_a")
+    cdef marshal.Resource spare = _handles.spare(descriptors.SpatialTransformerDescriptor)
+    with nogil:
+        _result = capi.cudnnSetSpatialTransformerNdDescriptor(
+            <capi.cudnnSpatialTransformerDescriptor_t>spare.ptr,
+            c_sampler_type,
+            c_data_type,
+            c_nb_dims,
+            <int*>c_dim_a.data,
+        )
+    capi.check_status(_result)
     with nogil:
         _result = capi.cudnnSetSpatialTransformerNdDescriptor(
             <capi.cudnnSpatialTransformerDescriptor_t>c_st_desc.ptr,

@@ -36,7 +36,7 @@ KINDS: dict[int, Kind] = {
     10: Kind("OperationConvolutionForward", (), (), {}),
     11: Kind("OperationConvolutionBackwardFilter", (), (), {}),
     12: Kind("OperationConvolutionBackwardData", (), (), {}),
-    13: Kind("OperationPointwise", (), (), {}),
+    13: Kind("OperationPointwise", ((750,), (751, 757), (753, 756)), (), {}),
     14: Kind("OperationGenStats", (), (), {}),
     15: Kind(
         "OperationGraph",
@@ -537,6 +537,18 @@ ENUMS: dict[str, type] = {
     "RESHAPE_MODE": enums.BackendReshapeMode,
     "OPERATIONGRAPH_MODE": enums.BackendOperationGraphMode,
     "CUDA_GRAPH_RETENTION": enums.CudaGraphRetention,
+}
+
+DATA_TYPES_SINCE: dict[int, int] = {
+    enums.DataType.FP8_E8M0: 90700,
+    enums.DataType.FP4_E2M1: 90700,
+    enums.DataType.INT4: 91100,
+    enums.DataType.UINT4: 91100,
+    enums.DataType.UINT32: 91100,
+    enums.DataType.COMPLEX_FP32: 91400,
+    enums.DataType.COMPLEX_FP64: 91400,
+    enums.DataType.BYTE_BOOLEAN: 92500,
+    enums.DataType.FP8_E5M3: 92600,
 }
 
 FUSED_LABELS: dict[type, dict[int, str]] = {

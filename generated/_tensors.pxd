@@ -5,6 +5,7 @@ cdef int tensor_type(void* descriptor) except -1
 cdef int filter_type(void* descriptor) except -1
 cdef int double_if_either(int first, int second) noexcept
 cdef int rank(void* tensor) except -1
+cdef int checked_rank(Py_ssize_t length, const char* where) except -1
 cdef int dim(void* tensor, int axis) except -1
 cdef int steps(void* sequence) except -1
 

@@ -71,6 +71,13 @@ cdef int rank(void* tensor) except -1:
     return layout(tensor).rank
 
 
+cdef int checked_rank(Py_ssize_t length, const char* where) except -1:
+    # Some setters copy an array into a fixed one before they look at its length.
+    if length > capi.CUDNN_DIM_MAX:
+        raise ValueError(f"{marshal.text(where)} has {length} elements, but at most {<int>capi.CUDNN_DIM_MAX} fit")
+    return length
+
+
 cdef int dim(void* tensor, int axis) except -1:
     cdef Layout found = layout(tensor)
     if axis >= found.rank:

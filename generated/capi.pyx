@@ -78,7 +78,7 @@ cdef cudnnStatus_t end(cudnnStatus_t status, const char* function) noexcept nogi
 
 cdef int raise_status(cudnnStatus_t status) except -1 with gil:
     function = detail = ""
-    if last.status == status:
+    if last.status == <int>status:
         function = last.function.decode("ascii")
         detail = (<char*>last.detail).decode("utf-8", "replace").strip()
         last.status = CUDNN_STATUS_SUCCESS

@@ -987,10 +987,10 @@ class ReduceTensorIndices(IntEnum):
 class IndicesType(IntEnum):
     """cudnnIndicesType_t, which cuDNN has deprecated."""
 
-    CUDNN_32BIT_INDICES = 0
-    CUDNN_64BIT_INDICES = 1
-    CUDNN_16BIT_INDICES = 2
-    CUDNN_8BIT_INDICES = 3
+    INDICES_32BIT = 0
+    INDICES_64BIT = 1
+    INDICES_16BIT = 2
+    INDICES_8BIT = 3
 
 
 class SoftmaxAlgorithm(IntEnum):

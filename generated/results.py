@@ -135,7 +135,7 @@ class DropoutDescriptorResult(NamedTuple):
     seed: int
 
 
-class RNNDescriptor_v8Result(NamedTuple):
+class RNNDescriptorV8Result(NamedTuple):
     """The results of get_rnn_descriptor_v8."""
 
     algo: enums.RNNAlgo
@@ -154,7 +154,7 @@ class RNNDescriptor_v8Result(NamedTuple):
     aux_flags: int
 
 
-class RNNClip_v8Result(NamedTuple):
+class RNNClipV8Result(NamedTuple):
     """The results of rnn_get_clip_v8."""
 
     clip_mode: enums.RNNClipMode
@@ -163,7 +163,7 @@ class RNNClip_v8Result(NamedTuple):
     rclip: float
 
 
-class RNNClip_v9Result(NamedTuple):
+class RNNClipV9Result(NamedTuple):
     """The results of rnn_get_clip_v9."""
 
     clip_mode: enums.RNNClipMode
@@ -246,7 +246,7 @@ class CTCLossDescriptorExResult(NamedTuple):
     grad_mode: enums.NanPropagation
 
 
-class CTCLossDescriptor_v8Result(NamedTuple):
+class CTCLossDescriptorV8Result(NamedTuple):
     """The results of get_ctc_loss_descriptor_v8."""
 
     comp_type: enums.DataType
@@ -255,7 +255,7 @@ class CTCLossDescriptor_v8Result(NamedTuple):
     max_label_length: int
 
 
-class CTCLossDescriptor_v9Result(NamedTuple):
+class CTCLossDescriptorV9Result(NamedTuple):
     """The results of get_ctc_loss_descriptor_v9."""
 
     comp_type: enums.DataType

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from .errors import GeneratorError
 from .model import Api
-from .naming import camel, attribute_name, type_name
+from .naming import attribute_name, camel, type_name
 from .overrides import Overrides
 
 # Types of the overrides that cuDNN passes as CUDNN_TYPE_VOID_PTR, by what the pointer leads to.

@@ -34,6 +34,7 @@ class Bindings:
     classes: list[DescriptorClass]
     backend: Backend
     fused_labels: dict[str, dict[str, str]]  # enum class -> C name of a label -> C type of its value
+    data_types_since: dict[str, int]  # member of DataType -> the first cudnnGetVersion() that has it
 
     @property
     def modules(self) -> dict[str, list[Wrapper]]:
@@ -108,4 +109,18 @@ def bind(api: Api, overrides: Overrides) -> Bindings:
     }
     classes = build_classes(api, wrappers, overrides.functions)
     errors = build_errors(api.enums["cudnnStatus_t"])
-    return Bindings(api, overrides, enums, new_prefixes, errors, wrappers, written_out, classes, backend, fused_labels)
+    since = {
+        name: _version_number(release)
+        for enum in enums
+        if enum.name == "DataType"
+        for name in enum.members.values()
+        if (release := overrides.data_types.get(name))
+    }
+    return Bindings(
+        api, overrides, enums, new_prefixes, errors, wrappers, written_out, classes, backend, fused_labels, since
+    )
+
+
+def _version_number(release: str) -> int:
+    major, minor = release.split(".")
+    return int(major) * 10000 + int(minor) * 100

@@ -13,7 +13,7 @@ from .model import Enum
 _WORDS = {"Im2Col": "Im2col", "B2B": "B2b", "dXdMeans": "dxDmeans"}
 # Cython's own keywords, and the names that the body of a wrapper relies on.
 _RESERVED = {"cdef", "cimport", "cpdef", "ctypedef", "include", "sizeof", "NULL", "DEF", "IF", "ELIF", "ELSE"}
-_RESERVED |= {"capi", "descriptors", "driver", "enums", "marshal", "results", "structs", "self"}
+_RESERVED |= {"capi", "descriptors", "driver", "enums", "marshal", "results", "spare", "structs", "self"}
 
 
 def attribute_name(name: str) -> str:
@@ -47,7 +47,7 @@ def type_name(name: str) -> str:
 
 def shared_words(names: Iterable[str]) -> str:
     """The longest prefix of whole words, with its last underscore, that leaves something of each name."""
-    common = os.path.commonprefix(list(names))
+    common = os.path.commonprefix(list(names))  # noqa: RUF071 - these are not paths
     return common[: common.rfind("_") + 1]
 
 
@@ -63,6 +63,8 @@ def member_name(name: str, prefix: str) -> str:
     """CUDNN_DATA_HALF -> HALF. A member that lacks the prefix drops the words it shares with it."""
     prefix = shared_words([name, prefix])
     short = name.removeprefix(prefix)
-    if short[0].isdigit():
+    if short[0].isdigit() and prefix == "CUDNN_" and "_" in short:  # no word to give back: INDICES_32BIT
+        short = "_".join(reversed(short.split("_", 1)))
+    elif short[0].isdigit():
         short = f"{prefix.split('_')[-2]}_{short}"
     return attribute_name(short)

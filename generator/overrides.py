@@ -45,6 +45,7 @@ class Overrides:
     kinds: Table
     attributes: Table
     attribute_types: Table
+    data_types: Table
     prefixes: Table
 
     @property
@@ -62,6 +63,6 @@ def load(folder: Path = DATA) -> Overrides:
 
     return Overrides(
         *tables("functions.toml", "functions", "parameters", "fused_labels"),
-        *tables("backend.toml", "kinds", "attributes", "types"),
+        *tables("backend.toml", "kinds", "attributes", "types", "data_types"),
         *tables(PREFIXES, "prefixes"),
     )

@@ -11,6 +11,7 @@ from .model import CType, Function, Parameter
 from .overrides import Table
 
 TENSORS = ("cudnnTensorDescriptor_t", "cudnnFilterDescriptor_t")
+RANKS = "^nbDims|^arrayLength"  # the parameters that count dimensions
 
 
 class Role(StrEnum):
@@ -120,7 +121,7 @@ def _by_rule(function: Function, index: int) -> Argument:
             return role(Role.DEVICE)
         if is_output:
             return role(Role.VALUE_OUT)
-        if ctype.category != "real" and (length := _last(before, "^nbDims|^arrayLength|ArraySize$|Requested$")):
+        if ctype.category != "real" and (length := _last(before, f"{RANKS}|ArraySize$|Requested$")):
             if ctype.const:
                 return role(Role.ARRAY, length=length)
             count = _last(function.parameters, f"^{length.removesuffix('Requested')}$", depth=1)

@@ -10,7 +10,7 @@ from . import values
 from .errors import GeneratorError
 from .model import Function
 from .naming import snake, type_name
-from .roles import TENSORS, Argument, Role
+from .roles import RANKS, TENSORS, Argument, Role
 from .values import c_type, label
 
 BACKEND = "cudnnBackendDescriptor_t"
@@ -35,7 +35,7 @@ class Wrapper:
     arguments: list[Argument]
     parameters: list[Item] = field(default_factory=list)
     setup: list[str] = field(default_factory=list)
-    first_call: list[str] = field(default_factory=list)  # C arguments of a call that only asks for a length
+    first_call: list[str] = field(default_factory=list)  # C arguments of a call that asks for a length, or rehearses
     resize: list[str] = field(default_factory=list)
     call: list[str] = field(default_factory=list)
     after: list[str] = field(default_factory=list)
@@ -48,7 +48,8 @@ class Wrapper:
     @property
     def result_class(self) -> str:
         """The named tuple that holds several results."""
-        return f"{type_name(self.function.name).replace('Get', '', 1)}Result" if len(self.results) > 1 else ""
+        name = type_name(self.function.name).replace("Get", "", 1).replace("_v", "V")
+        return f"{name}Result" if len(self.results) > 1 else ""
 
     @property
     def annotation(self) -> str:
@@ -75,6 +76,8 @@ def wrap(function: Function, arguments: list[Argument], kinds: Collection[str], 
     wrapper.call = [builder.passed[a.name] for a in arguments]
     if wrapper.resize:
         wrapper.first_call = ["NULL" if builder.is_asked(a.length) else builder.passed[a.name] for a in arguments]
+    if _is_setter(wrapper):
+        builder.rehearse()
     if not wrapper.returns_status and function.result.spelling != "void":
         expression = values.to_python(function.result, "_result")
         wrapper.results.insert(0, Item("result", values.annotation(function.result), "", expression=expression))
@@ -83,6 +86,13 @@ def wrap(function: Function, arguments: list[Argument], kinds: Collection[str], 
         trailing = trailing and bool(parameter.default)
         parameter.default = parameter.default if trailing else ""
     return wrapper
+
+
+def _is_setter(wrapper: Wrapper) -> bool:
+    """Whether it sets a whole descriptor, and does no work on the GPU."""
+    is_named_so = re.fullmatch(r"cudnnSet\w+Descriptor(Ex|_v\d+)?", wrapper.function.name)
+    owners = [a for a in wrapper.arguments[:1] if a.role == Role.DESCRIPTOR]
+    return bool(is_named_so and owners) and all(a.type.name != "cudnnHandle_t" for a in wrapper.arguments)
 
 
 class _Builder:
@@ -144,6 +154,14 @@ class _Builder:
             f"_tensors.{_family(s)}_type({_local(s)}.ptr)" if s.type.name in TENSORS else _local(s) for s in sources
         ]
         return types[0] if len(types) == 1 else f"_tensors.double_if_either({', '.join(types)})"
+
+    def rehearse(self) -> None:
+        """A refused setter leaves its descriptor half written, and cuDNN later divides by the zeros in it."""
+        owner = self.wrapper.arguments[0]
+        self.wrapper.setup.append(
+            f"cdef marshal.Resource spare = _handles.spare(descriptors.{type_name(owner.type.name)})"
+        )
+        self.wrapper.first_call = [f"<{c_type(owner.type)}>spare.ptr", *self.wrapper.call[1:]]
 
     def value(self, argument: Argument) -> None:
         is_count = any(a.role == Role.STRUCTS_OUT and a.length == argument.name for a in self.wrapper.arguments)
@@ -211,7 +229,9 @@ class _Builder:
         length = self.by_name.get(argument.length)
         if length and length.name not in self.measured:
             self.measured.add(length.name)
-            self.declare(length, c_type(length.type), f"{local}.length")
+            is_rank = re.match(RANKS, length.name)
+            measure = f"_tensors.checked_rank({local}.length, {where})" if is_rank else f"{local}.length"
+            self.declare(length, c_type(length.type), measure)
         else:
             self.wrapper.setup.append(f"{local}.expect({self.size(argument.length)}, {where})")
 

@@ -23,6 +23,17 @@ x = b.TensorDescriptor()
 x.set_4d(b.TensorFormat.NHWC, b.DataType.HALF, 1, 2, 3, 4)
 print(x.get_size_in_bytes())
 """
+USE_CONSUMER = "import nogil_convolution as m; print(m.Convolution((2, 3, 9, 8), (4, 3, 3, 2)).output_shape)"
+PIP_INSTALL = [
+    sys.executable,
+    "-m",
+    "pip",
+    "install",
+    "--no-build-isolation",
+    "--no-index",
+    "--no-deps",
+    "--no-cache-dir",
+]
 
 
 def run(*command, cwd, **environment):
@@ -35,8 +46,7 @@ def run(*command, cwd, **environment):
 
 def install_and_use(source, folder):
     site = folder / "site"
-    options = ["--no-build-isolation", "--no-index", "--no-deps", "--no-cache-dir", "--target", site]
-    run(sys.executable, "-m", "pip", "install", *options, source, cwd=folder)
+    run(*PIP_INSTALL, "--target", site, source, cwd=folder)
     assert run(sys.executable, "-c", USE, site, cwd=folder, PYTHONPATH=str(site)) == "48"
     for name in ("py.typed", "bindings/capi.pxd", "bindings/_ops_api.pyi", "_codegen/templates/parts/macros.j2"):
         assert (site / "cudnn_cy" / name).is_file()
@@ -65,6 +75,11 @@ def test_a_wheel_built_from_the_sdist(repository, tmp_path):
         assert not [name for name in archive.getnames() + package.namelist() if name.endswith("cudnn.h")]
     site = install_and_use(wheel, tmp_path)
 
+    consumer = shutil.copytree(repository / "examples/cimport", tmp_path / "consumer")
+    run(*PIP_INSTALL, "--target", tmp_path / "theirs", consumer, cwd=tmp_path, PYTHONPATH=str(site), CFLAGS="-O0")
+    path = os.pathsep.join([str(site), str(tmp_path / "theirs")])
+    assert run(sys.executable, "-c", USE_CONSUMER, cwd=tmp_path, PYTHONPATH=path) == "(2, 4, 7, 7)"
+
     pytest.importorskip("clang")
     command = [site / "bin/cudnn-cy", "generate", "--out", ROOT / "generated", "--check"]
     assert "is current" in run(*command, cwd=tmp_path, PYTHONPATH=str(site))
@@ -72,3 +87,11 @@ def test_a_wheel_built_from_the_sdist(repository, tmp_path):
 
 def test_a_git_url(repository, tmp_path):
     install_and_use(f"git+file://{repository}", tmp_path)
+
+
+def test_an_editable_install(repository, tmp_path):
+    site = tmp_path / "site"
+    run(*PIP_INSTALL, "--target", site, "--editable", repository, cwd=tmp_path)
+    # The new folder's .pth file has to win over whatever copy of the package the tests themselves use.
+    activate = f"import site, sys; old = sys.path[:]; sys.path.clear(); site.addsitedir({str(site)!r}); sys.path += old"
+    assert run(sys.executable, "-c", activate + USE, repository, cwd=tmp_path) == "48"

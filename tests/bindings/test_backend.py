@@ -78,6 +78,7 @@ def test_a_question_about_another_descriptor():
     [
         (lambda: backend.EngineConfig().finalize(), ValueError, "without engine"),
         (lambda: backend.ExecutionPlan().finalize(), ValueError, "without engine_config or json"),
+        (lambda: backend.OperationPointwise().finalize(), ValueError, "without pw_descriptor"),
         (lambda: backend.OperationGraph(ops=[]).finalize(), (ValueError, b.CudnnError), "ops|SetAttribute"),
         (lambda: backend.EngineConfig(engine=tensor(1)), TypeError, "must be a backend.Engine, not Tensor"),
         (lambda: backend.OperationGraph(ops=[tensor(1)]), TypeError, "must hold operations"),
@@ -110,5 +111,29 @@ def test_misuse_raises(action, error, message):
         action()
 
 
-def test_random_attributes_never_crash():
-    assert int(run_python("from support.backend_fuzz import fuzz; print(fuzz(100))", ROOT / "tests")) > 100
+def test_initializing_forgets_the_attributes():
+    config = backend.EngineConfig(engine=heuristics(convolution_graph()).results[0].engine)
+    config.initialize()
+    assert "engine=" not in repr(config)
+    with pytest.raises(ValueError, match="without engine"):
+        config.finalize()
+
+
+def test_a_data_type_newer_than_the_library_is_refused(library):
+    code = """
+        from cudnn_cy import bindings as b
+        print(b.get_version())
+        rest = dict(dimensions=[8], strides=[1], unique_id=1, byte_alignment=16)
+        for member in b.DataType:
+            try:
+                b.backend.Tensor(data_type=member, **rest).finalize()
+            except b.CudnnError as error:
+                print(error)
+    """
+    version, refusals = run_python(code, CUDNN_CY_LIBRARY=library).split("\n", 1)
+    assert ("BYTE_BOOLEAN needs cuDNN 9.25" in refusals) == (int(version) < 92500)
+
+
+def test_random_attributes_never_crash(library):
+    code = "from support.backend_fuzz import fuzz; print(fuzz(100))"
+    assert int(run_python(code, ROOT / "tests", CUDNN_CY_LIBRARY=library)) > 100

@@ -37,8 +37,19 @@ def test_lengths_are_inferred_and_checked():
         x.set_nd(FLOAT, (2**31, 3, 4, 5), (60, 20, 5, 1))
     with pytest.raises(TypeError, match="dim_a must be a sequence, not None"):
         x.set_nd(FLOAT, None, (1,))
+    with pytest.raises(ValueError, match="dim_a has 40 elements, but at most 8 fit"):
+        x.set_nd_ex(b.TensorFormat.NHWC, FLOAT, (1,) * 40)
+
+
+def test_a_refused_setter_changes_nothing():
+    x, conv = tensor(1, 2, 9, 9), b.ConvolutionDescriptor()
+    conv.set_nd((0, 0), (2, 2), (1, 1), b.ConvolutionMode.CONVOLUTION, FLOAT)
+    before = x.get_nd(), conv.get_nd()
     with pytest.raises(b.CudnnError):
-        x.set_nd(FLOAT, (1,) * 40, (1,) * 40)
+        x.set_4d(b.TensorFormat.NCHW, FLOAT, 2, 5, 2**15, 2**15)  # the first stride does not fit an int
+    with pytest.raises(b.BadParamError):
+        conv.set_nd((0, 0), (1, 0), (1, 1), b.ConvolutionMode.CONVOLUTION, FLOAT)
+    assert (x.get_nd(), conv.get_nd()) == before
 
 
 def test_convolution_and_pooling_shapes():

@@ -11,9 +11,9 @@ from cudnn_cy._core import loader
 from cudnn_cy.bindings import errors
 
 
-def fail(rank=1):
+def fail(dims=(1,)):
     with pytest.raises(b.CudnnError) as caught:
-        b.TensorDescriptor().set_nd(b.DataType.FLOAT, (1,) * rank, (1,) * rank)
+        b.TensorDescriptor().set_nd(b.DataType.FLOAT, dims, (1,) * len(dims))
     return caught.value
 
 
@@ -50,15 +50,15 @@ def test_a_detail_that_someone_else_left_is_not_reported():
 
 
 def test_each_thread_gets_its_own_detail():
-    expected = {rank: fail(rank).detail for rank in (1, 40)}
-    seen = {1: set(), 40: set()}
+    expected = {dims: fail(dims).detail for dims in ((1,), (1, 1, -1, 1))}
+    seen = {dims: set() for dims in expected}
     threads = [threading.Thread(target=lambda r=r: seen[r].update(fail(r).detail for _ in range(300))) for r in seen]
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join()
-    assert expected[1] != expected[40]
-    assert seen == {rank: {detail} for rank, detail in expected.items()}
+    assert len(set(expected.values())) == 2
+    assert seen == {dims: {detail} for dims, detail in expected.items()}
 
 
 def test_functions_that_return_no_status():
@@ -116,6 +116,22 @@ def test_a_newer_function_reaches_the_library_or_names_its_version(function):
     is_missing = not hasattr(ctypes.CDLL(str(library.path)), function)
     assert (f"cuDNN {library.version_text}" in str(caught.value)) == is_missing
     assert isinstance(caught.value, b.NotSupportedError) or not is_missing
+
+
+def test_a_function_that_an_older_library_lacks_names_itself_and_the_version(other_library):
+    code = """
+        from cudnn_cy import bindings as b
+        print(b.get_version())
+        try:
+            b.long_fft_causal_conv_1d_get_buffer_sizes(2, 4, 4096, 4096, b.DataType.FLOAT)
+        except b.NotSupportedError as error:
+            print(error)
+        print(b.TensorDescriptor().get_size_in_bytes())
+    """
+    version, message, afterwards = run_python(code, CUDNN_CY_LIBRARY=other_library).split("\n")
+    assert "cudnnLongFFTCausalConv1dGetBufferSizes" in message
+    assert f"cuDNN 9.{int(version) // 100 % 100}." in message
+    assert afterwards == "0"
 
 
 def test_arguments_of_the_newer_functions_are_checked():

@@ -7,7 +7,8 @@ import re
 from pathlib import Path
 
 import pytest
-from support.project import run_python
+from support.project import ROOT, run_python
+from support.wrapper_fuzz import STUBS
 
 import cudnn_cy
 from cudnn_cy import bindings as b
@@ -15,12 +16,6 @@ from cudnn_cy._codegen.naming import snake
 from cudnn_cy._core import driver
 
 FOLDER = Path(b.__file__).parent
-STUBS = {
-    node.name: node
-    for path in sorted(FOLDER.glob("*.pyi"))
-    for node in ast.parse(path.read_text()).body
-    if isinstance(node, ast.FunctionDef | ast.ClassDef) and not node.name.startswith("_")
-}
 FUNCTIONS = [name for name, node in STUBS.items() if isinstance(node, ast.FunctionDef)]
 PARAMETERS = [(name, p.arg, ast.unparse(p.annotation)) for name in FUNCTIONS for p in STUBS[name].args.args]
 
@@ -125,3 +120,8 @@ def test_importing_loads_no_library():
         print([name for name in ("libcudnn", "libcuda.", "libtorch") if name in open("/proc/self/maps").read()])
     """)
     assert loaded.split("\n") == ["['cudnn_cy']", "[]"]
+
+
+def test_random_arguments_never_crash(library):
+    code = "from support.wrapper_fuzz import fuzz; print(fuzz(150))"
+    assert int(run_python(code, ROOT / "tests", CUDA_VISIBLE_DEVICES="", CUDNN_CY_LIBRARY=library)) > 90

@@ -5,7 +5,7 @@ from support.project import ROOT
 
 from cudnn_cy._codegen.roles import Role
 
-# The roles that agree with each label of tests/data/pointer-parameters.csv, a model-labelled list made without the rules.
+# The roles that agree with each label of data/pointer-parameters.csv, a model-labelled list made without the rules.
 AGREEING = {
     "scalar out": {Role.VALUE_OUT, Role.COUNT},
     "new handle out": {Role.NEW},

@@ -27,6 +27,7 @@ def test_snake_case(c_name, name):
     [
         ("CUDNN_DATA_HALF", "CUDNN_DATA_", "HALF"),
         ("CUDNN_CONVOLUTION_BWD_DATA_ALGO_0", "CUDNN_CONVOLUTION_BWD_DATA_ALGO_", "ALGO_0"),
+        ("CUDNN_32BIT_INDICES", "CUDNN_", "INDICES_32BIT"),
         ("CUDNN_HEUR_MODES_COUNT", "CUDNN_HEUR_MODE_", "MODES_COUNT"),
         ("CUDNN_KIND_None", "CUDNN_KIND_", "None_"),
     ],

@@ -93,7 +93,7 @@ def reduce(handle, name, x, y, indices=None):
         DATA_TYPES[accumulator(x.dtype)],
         b.NanPropagation.PROPAGATE_NAN,
         b.ReduceTensorIndices.NO_INDICES if indices is None else b.ReduceTensorIndices.FLATTENED_INDICES,
-        b.IndicesType(0),  # 32 bits, the only width that cuDNN implements
+        b.IndicesType.INDICES_32BIT,  # the only width that cuDNN implements
     )
     x = tensor(x)
     indices_size = b.get_reduction_indices_size(handle, desc, x.desc, y.desc)

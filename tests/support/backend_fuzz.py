@@ -68,6 +68,9 @@ def fuzz(rounds):
                         values = [random_value(rng, word, attribute, parts) for _ in range(count)]
                         with contextlib.suppress(*REFUSALS):
                             descriptor.set_attribute(name, None, values[0] if word == "SHAPES" else values)
+                    if rng.random() < 0.02:
+                        with contextlib.suppress(*REFUSALS):
+                            descriptor.initialize()
                 descriptor.finalize()
                 accepted += 1
                 for name in attributes:
