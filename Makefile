@@ -24,10 +24,11 @@ run: build
 test: build
 	$(WITH_STUB) $(WITH_OLDER) $(BIN)/pytest $(PYTEST_FLAGS)
 
+# cython-lint runs pycodestyle, which it looks for on the PATH.
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/cython-lint $$(git ls-files '*.pyx' '*.pxd' | grep -v '^generated/')
+	PATH="$(abspath $(BIN)):$$PATH" cython-lint $$(git ls-files '*.pyx' '*.pxd' | grep -v '^generated/')
 	$(BIN)/mypy -p cudnn_cy
 	$(BIN)/mypy examples/*.py benchmarks/*.py
 
