@@ -54,12 +54,12 @@ class Pointwise(_Typed):
     mode: _Attribute[enums.PointwiseMode] = _Attribute(0)
     math_prec: _Attribute[enums.DataType] = _Attribute(1)
     nan_propagation: _Attribute[enums.NanPropagation] = _Attribute(2)
-    relu_lower_clip: _Attribute[float] = _Attribute(3)
-    relu_upper_clip: _Attribute[float] = _Attribute(4)
-    relu_lower_clip_slope: _Attribute[float] = _Attribute(5)
-    elu_alpha: _Attribute[float] = _Attribute(6)
-    softplus_beta: _Attribute[float] = _Attribute(7)
-    swish_beta: _Attribute[float] = _Attribute(8)
+    relu_lower_clip: _Attribute[float | _types.HostValue] = _Attribute(3)
+    relu_upper_clip: _Attribute[float | _types.HostValue] = _Attribute(4)
+    relu_lower_clip_slope: _Attribute[float | _types.HostValue] = _Attribute(5)
+    elu_alpha: _Attribute[float | _types.HostValue] = _Attribute(6)
+    softplus_beta: _Attribute[float | _types.HostValue] = _Attribute(7)
+    swish_beta: _Attribute[float | _types.HostValue] = _Attribute(8)
     axis: _Attribute[int] = _Attribute(9)
 
     def __init__(
@@ -68,12 +68,12 @@ class Pointwise(_Typed):
         mode: enums.PointwiseMode | None = None,
         math_prec: enums.DataType | None = None,
         nan_propagation: enums.NanPropagation | None = None,
-        relu_lower_clip: float | None = None,
-        relu_upper_clip: float | None = None,
-        relu_lower_clip_slope: float | None = None,
-        elu_alpha: float | None = None,
-        softplus_beta: float | None = None,
-        swish_beta: float | None = None,
+        relu_lower_clip: float | _types.HostValue | None = None,
+        relu_upper_clip: float | _types.HostValue | None = None,
+        relu_lower_clip_slope: float | _types.HostValue | None = None,
+        elu_alpha: float | _types.HostValue | None = None,
+        softplus_beta: float | _types.HostValue | None = None,
+        swish_beta: float | _types.HostValue | None = None,
         axis: int | None = None,
     ) -> None:
         super().__init__(
@@ -337,8 +337,8 @@ class OperationConvolutionForward(Operation):
     __slots__ = ()
     kind = enums.BackendDescriptorType(10)
 
-    alpha: _Attribute[float | int] = _Attribute(700)
-    beta: _Attribute[float | int] = _Attribute(701)
+    alpha: _Attribute[float | int | _types.HostValue] = _Attribute(700)
+    beta: _Attribute[float | int | _types.HostValue] = _Attribute(701)
     conv_desc: _Attribute[Convolution] = _Attribute(702)
     w: _Attribute[Tensor] = _Attribute(703)
     x: _Attribute[Tensor] = _Attribute(704)
@@ -347,8 +347,8 @@ class OperationConvolutionForward(Operation):
     def __init__(
         self,
         *,
-        alpha: float | int | None = None,
-        beta: float | int | None = None,
+        alpha: float | int | _types.HostValue | None = None,
+        beta: float | int | _types.HostValue | None = None,
         conv_desc: Convolution | None = None,
         w: Tensor | None = None,
         x: Tensor | None = None,
@@ -372,8 +372,8 @@ class OperationConvolutionBackwardFilter(Operation):
     __slots__ = ()
     kind = enums.BackendDescriptorType(11)
 
-    alpha: _Attribute[float] = _Attribute(712)
-    beta: _Attribute[float] = _Attribute(713)
+    alpha: _Attribute[float | _types.HostValue] = _Attribute(712)
+    beta: _Attribute[float | _types.HostValue] = _Attribute(713)
     conv_desc: _Attribute[Convolution] = _Attribute(714)
     dw: _Attribute[Tensor] = _Attribute(715)
     x: _Attribute[Tensor] = _Attribute(716)
@@ -382,8 +382,8 @@ class OperationConvolutionBackwardFilter(Operation):
     def __init__(
         self,
         *,
-        alpha: float | None = None,
-        beta: float | None = None,
+        alpha: float | _types.HostValue | None = None,
+        beta: float | _types.HostValue | None = None,
         conv_desc: Convolution | None = None,
         dw: Tensor | None = None,
         x: Tensor | None = None,
@@ -407,8 +407,8 @@ class OperationConvolutionBackwardData(Operation):
     __slots__ = ()
     kind = enums.BackendDescriptorType(12)
 
-    alpha: _Attribute[float] = _Attribute(706)
-    beta: _Attribute[float] = _Attribute(707)
+    alpha: _Attribute[float | _types.HostValue] = _Attribute(706)
+    beta: _Attribute[float | _types.HostValue] = _Attribute(707)
     conv_desc: _Attribute[Convolution] = _Attribute(708)
     w: _Attribute[Tensor] = _Attribute(709)
     dx: _Attribute[Tensor] = _Attribute(710)
@@ -417,8 +417,8 @@ class OperationConvolutionBackwardData(Operation):
     def __init__(
         self,
         *,
-        alpha: float | None = None,
-        beta: float | None = None,
+        alpha: float | _types.HostValue | None = None,
+        beta: float | _types.HostValue | None = None,
         conv_desc: Convolution | None = None,
         w: Tensor | None = None,
         dx: Tensor | None = None,
@@ -446,8 +446,8 @@ class OperationPointwise(Operation):
     xdesc: _Attribute[Tensor] = _Attribute(751)
     bdesc: _Attribute[Tensor] = _Attribute(752)
     ydesc: _Attribute[Tensor] = _Attribute(753)
-    alpha1: _Attribute[float] = _Attribute(754)
-    alpha2: _Attribute[float] = _Attribute(755)
+    alpha1: _Attribute[float | _types.HostValue] = _Attribute(754)
+    alpha2: _Attribute[float | _types.HostValue] = _Attribute(755)
     dxdesc: _Attribute[Tensor] = _Attribute(756)
     dydesc: _Attribute[Tensor] = _Attribute(757)
     tdesc: _Attribute[Tensor] = _Attribute(758)
@@ -459,8 +459,8 @@ class OperationPointwise(Operation):
         xdesc: Tensor | None = None,
         bdesc: Tensor | None = None,
         ydesc: Tensor | None = None,
-        alpha1: float | None = None,
-        alpha2: float | None = None,
+        alpha1: float | _types.HostValue | None = None,
+        alpha2: float | _types.HostValue | None = None,
         dxdesc: Tensor | None = None,
         dydesc: Tensor | None = None,
         tdesc: Tensor | None = None,
@@ -650,9 +650,11 @@ class Matmul(_Typed):
     kind = enums.BackendDescriptorType(18)
 
     comp_type: _Attribute[enums.DataType] = _Attribute(1500)
-    padding_value: _Attribute[float | int] = _Attribute(1503)
+    padding_value: _Attribute[float | int | _types.HostValue] = _Attribute(1503)
 
-    def __init__(self, *, comp_type: enums.DataType | None = None, padding_value: float | int | None = None) -> None:
+    def __init__(
+        self, *, comp_type: enums.DataType | None = None, padding_value: float | int | _types.HostValue | None = None
+    ) -> None:
         super().__init__(
             {
                 1500: comp_type,
@@ -952,8 +954,8 @@ class OperationResampleFwd(Operation):
     xdesc: _Attribute[Tensor] = _Attribute(1710)
     ydesc: _Attribute[Tensor] = _Attribute(1711)
     idxdesc: _Attribute[Tensor] = _Attribute(1712)
-    alpha: _Attribute[float] = _Attribute(1713)
-    beta: _Attribute[float] = _Attribute(1714)
+    alpha: _Attribute[float | _types.HostValue] = _Attribute(1713)
+    beta: _Attribute[float | _types.HostValue] = _Attribute(1714)
     desc: _Attribute[Resample] = _Attribute(1716)
 
     def __init__(
@@ -962,8 +964,8 @@ class OperationResampleFwd(Operation):
         xdesc: Tensor | None = None,
         ydesc: Tensor | None = None,
         idxdesc: Tensor | None = None,
-        alpha: float | None = None,
-        beta: float | None = None,
+        alpha: float | _types.HostValue | None = None,
+        beta: float | _types.HostValue | None = None,
         desc: Resample | None = None,
     ) -> None:
         super().__init__(
@@ -987,8 +989,8 @@ class OperationResampleBwd(Operation):
     dxdesc: _Attribute[Tensor] = _Attribute(1720)
     dydesc: _Attribute[Tensor] = _Attribute(1721)
     idxdesc: _Attribute[Tensor] = _Attribute(1722)
-    alpha: _Attribute[float] = _Attribute(1723)
-    beta: _Attribute[float] = _Attribute(1724)
+    alpha: _Attribute[float | _types.HostValue] = _Attribute(1723)
+    beta: _Attribute[float | _types.HostValue] = _Attribute(1724)
     desc: _Attribute[Resample] = _Attribute(1725)
     xdesc: _Attribute[Tensor] = _Attribute(1726)
     ydesc: _Attribute[Tensor] = _Attribute(1727)
@@ -999,8 +1001,8 @@ class OperationResampleBwd(Operation):
         dxdesc: Tensor | None = None,
         dydesc: Tensor | None = None,
         idxdesc: Tensor | None = None,
-        alpha: float | None = None,
-        beta: float | None = None,
+        alpha: float | _types.HostValue | None = None,
+        beta: float | _types.HostValue | None = None,
         desc: Resample | None = None,
         xdesc: Tensor | None = None,
         ydesc: Tensor | None = None,

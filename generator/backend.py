@@ -142,6 +142,8 @@ def _attribute(c_name: str, value: int, name: str, written: str, backend: Backen
         else:
             raise GeneratorError(f"backend.toml gives {c_name} the type {word!r}, which these headers do not have")
         attribute.types.append("BACKEND_DESCRIPTOR" if word in classes else word)
+    if {"FLOAT", "DOUBLE"} <= set(attribute.types):  # the type of a NumPy scalar chooses between them
+        annotations.append(_ANNOTATIONS["HOST_VALUE"])
     attribute.annotation = " | ".join(dict.fromkeys(annotations))
     if many:
         attribute.annotation = f"Sequence[{attribute.annotation}]"
