@@ -1,14 +1,24 @@
 """The names that the package exports."""
 
 from cudnn_cy._api.array import DeviceArray, asarray, empty
+from cudnn_cy._api.fuse import fuse
+from cudnn_cy._api.graph import Graph
+from cudnn_cy._api.plan import Plan
+from cudnn_cy._api.spec import Spec
 from cudnn_cy._api.tensor import Tensor
+from cudnn_cy._compiler.report import Step
+from cudnn_cy._compiler.target import describe_gpu
 from cudnn_cy._core.errors import DriverError, LibraryError, NoDeviceError
 from cudnn_cy._ops import exports as _operations
 from cudnn_cy._ops.exports import *  # noqa: F403
+from cudnn_cy._tracing.constants import constant
+from cudnn_cy._tracing.options import options
+from cudnn_cy._tracing.vjp import vjp
 from cudnn_cy.bindings import errors as _errors
 from cudnn_cy.bindings.errors import *  # noqa: F403
 
 __all__ = ["DeviceArray", "DriverError", "LibraryError", "NoDeviceError", "asarray", "empty"]
-__all__ += ["Tensor"]
+__all__ += ["Step", "Tensor", "describe_gpu"]
+__all__ += ["Graph", "Plan", "Spec", "constant", "fuse", "options", "vjp"]
 __all__ += _operations.__all__
 __all__ += _errors.__all__

@@ -1,0 +1,93 @@
+"""Functions that run as one graph."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, overload
+
+from cudnn_cy._api.plan import Operand, Plan
+from cudnn_cy._api.spec import Spec
+from cudnn_cy._core import views
+from cudnn_cy._tracing import nests
+from cudnn_cy._tracing.dispatch import Method, Ref
+from cudnn_cy._tracing.functions import Arguments, Keywords, TracedFunction
+from cudnn_cy._tracing.options import POLICY_FIELDS, checked
+from cudnn_cy._tracing.recording import Recording
+from cudnn_cy._tracing.trace import Trace, Traced
+
+
+class Fused(TracedFunction):
+    """What `fuse` returns."""
+
+    def __repr__(self) -> str:
+        return f"<fused function {self._name}>"
+
+    def _record(self, args: Arguments, kwargs: Keywords) -> Recording:
+        if any(isinstance(leaf, Spec) for leaf in nests.leaves((args, kwargs))):
+            raise TypeError(f"{self._name}: a Spec has no elements. Pass arrays, or give the Spec to compile().")
+        return super()._record(args, kwargs)
+
+    def compile(self, /, *args: Any, target: Any = None, **kwargs: Any) -> Plan:
+        """The Plan for these arguments, in which a Spec may stand for any array.
+
+        Keywords are options, unless the function has a parameter of that name. `target` plans for a GPU that need not
+        be here: "h100", or the text or the path of a description.
+        """
+        parameters = self._signature.parameters
+        own = {name: kwargs.pop(name) for name in list(kwargs) if name in POLICY_FIELDS and name not in parameters}
+        policy = dataclasses.replace(self._policy(), **checked("compile", own))
+        out = None if "out" in parameters else kwargs.pop("out", None)
+        self._bind(args, kwargs)
+        trace = Trace(self._name)
+        operands: dict[int, Operand] = {}
+        refs: dict[int, Ref] = {}
+
+        def argument(leaf: Any, name: str) -> Any:
+            if isinstance(leaf, Traced) and leaf.trace is not None:
+                raise TypeError(f"{self._name}: compile takes arrays or Specs, but {name} is a traced tensor.")
+            if isinstance(leaf, Spec) or views.is_array(leaf):
+                operand = operands[len(trace.inputs)] = Operand.of(leaf)
+                tensor = trace.input(operand.spec.shape, operand.spec.dtype, name)
+                refs[id(tensor)] = Ref(len(trace.inputs) - 1)
+                return tensor
+            seen = trace.argument(leaf, name)
+            if isinstance(seen, Traced) and seen.trace is trace:
+                refs[id(seen)] = Ref(len(trace.scalars) - 1, True)
+            return seen
+
+        # The plan of a method is called without its object.
+        leading = (None,) if args and isinstance(args[0], Method) else ()
+
+        def bind(args: Arguments, kwargs: Keywords) -> Mapping[str, Any]:
+            return self._bind((*leading, *args), kwargs).arguments
+
+        args, kwargs = self._named(argument, args, kwargs)
+        pattern = bind(*nests.map_leaves(lambda leaf: refs.get(id(leaf), leaf), (args[len(leading) :], kwargs)))
+        recording = self._traced(trace, args, kwargs, policy)
+        nests.pairs(recording.result, out, f"{self._name}: out")  # any plan takes out=, so it changes nothing here
+        return Plan(recording, pattern, bind, operands, trace.floats, target)
+
+
+@overload
+def fuse(function: Callable[..., Any], /, **options: Any) -> Fused: ...
+@overload
+def fuse(**options: Any) -> Callable[[Callable[..., Any]], Fused]: ...
+def fuse(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    """Makes a function, or a method, run as one graph, fused where cuDNN can fuse it.
+
+    The body runs once for each signature. Arrays and floats among the arguments are run-time values; ints, bools,
+    strings, None and other hashable objects are part of the signature; tuples, lists and dicts nest. A closed-over
+    array is held by reference: changes in place are seen, rebinding the name is not.
+
+    The result also takes `out=`. `options` are those of `cudnn_cy.options` but `stream`, and take precedence over it.
+    """
+    options = checked("fuse", options)
+    if function is None:
+        return functools.partial(fuse, **options)
+    if not callable(function):
+        raise TypeError(f"fuse: expected a function, not {type(function).__name__}.")
+    if isinstance(function, Fused):
+        return Fused(function._function, function._options | options)
+    return Fused(function, options)

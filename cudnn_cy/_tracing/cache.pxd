@@ -1,0 +1,43 @@
+cimport cython
+
+from cudnn_cy._runtime.executable cimport Executable
+from cudnn_cy._tracing.placement cimport Place
+from cudnn_cy._tracing.signature cimport Call
+
+
+@cython.final
+cdef class Variant:
+    cdef Executable executable
+    cdef tuple outputs              # of Output
+
+
+# What is known about one signature. With `guards` it only says which floats complete the signature.
+@cython.final
+cdef class Entry:
+    cdef bytes key
+    cdef tuple objects
+    cdef tuple guards
+    cdef object recording, result
+    cdef tuple closed, written, array_order, scalar_order
+    cdef bytes closed_key
+    cdef Place place
+    cdef Variant usual              # when no arrays overlap, and all are on a GPU
+    cdef dict variants              # otherwise
+    cdef list watchers
+    cdef object table               # a weak reference
+    cdef bint used
+    cdef object __weakref__
+
+
+@cython.final
+cdef class Table:
+    cdef dict entries
+    cdef Entry last
+    cdef object __weakref__
+
+    # On success the closed-over arrays have been added to `call`. Otherwise its words are the key that is missing, and
+    # `guarded`, unless None, has been extended by the floats that are part of them.
+    cdef Entry find(self, Call call, list guarded)
+    cdef Entry add(self, Call call, list guarded, object recording)
+    cdef int insert(self, Entry entry, Call call) except -1
+    cdef int remove(self, Entry entry) except -1

@@ -1,0 +1,29 @@
+"""Snapshots of arrays, which the compiler may fold and rearrange."""
+
+from typing import Any
+
+import numpy as np
+
+from cudnn_cy._core import array as core
+from cudnn_cy._core import host, views
+from cudnn_cy._ir import leaves
+from cudnn_cy._tracing.trace import Traced, new_tensor
+
+
+def constant(array: object) -> Any:
+    """A snapshot of an array, for use as an operand anywhere. Later changes to `array` are not seen.
+
+    Work on constants alone is done once, when a graph is compiled, and a constant is stored in the layout that suits
+    its engine.
+    """
+    if isinstance(array, Traced):
+        if array.value.op is leaves.CONSTANT:
+            return array
+        raise TypeError("constant: a traced tensor has no elements yet. Pass an array that the function closes over.")
+    shared = core.wrap(array) if views.is_array(array) and not isinstance(array, np.ndarray) else None
+    if shared is not None:
+        copy = core.from_host(core.to_host(shared), shared.dtype, shared.device)
+        return new_tensor(leaves.constant(copy), None)
+    storage, dtype = host.to_storage(array)
+    numbers = host.from_storage(storage, dtype)
+    return new_tensor(leaves.constant(numbers if numbers.dtype.name == dtype else core.from_host(storage, dtype)), None)

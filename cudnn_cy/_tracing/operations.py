@@ -1,0 +1,66 @@
+"""Makes a public function of an implementation that is written on the graph's values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from cudnn_cy._ir.graph import Value
+from cudnn_cy._tracing import nests
+from cudnn_cy._tracing.floats import static
+from cudnn_cy._tracing.functions import Arguments, Keywords, TracedFunction
+from cudnn_cy._tracing.trace import Trace, Traced, next_serial
+
+
+class Operation(TracedFunction):
+    def _lifted(self, trace: Trace, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
+        return args, kwargs
+
+    def _apply(self, trace: Trace, args: Arguments, kwargs: Keywords) -> Any:
+        if any(isinstance(leaf, Value) for leaf in nests.leaves((args, kwargs))):  # from another implementation
+            return self._function(*args, **kwargs)
+        bound = self._bind(*nests.map_leaves(trace.lift, (args, kwargs)))
+        out = self._destination(bound.arguments)
+        operands: dict[Value, Traced] = {}
+
+        def unwrap(leaf: Any) -> Any:
+            if not isinstance(leaf, Traced):
+                return leaf
+            operands.setdefault(leaf.value, leaf)
+            return trace.read(leaf)
+
+        trace.clock += 1
+        since, outer, trace.operands = next_serial(), trace.operands, operands
+        try:
+            args, kwargs = nests.map_leaves(unwrap, (bound.args, bound.kwargs))
+            values = self._function(*args, **kwargs)
+            made = [leaf for leaf in nests.leaves(values) if isinstance(leaf, Value)]
+            trace.keep_effects([*made, *(tensor.value for tensor in operands.values())], since)
+            results = nests.map_leaves(lambda leaf: trace.wrap(leaf) if isinstance(leaf, Value) else leaf, values)
+        finally:
+            trace.operands = outer
+        return results if out is None else trace.store_results(results, out, self._name)
+
+    def _destination(self, arguments: dict[str, Any]) -> Any:
+        out = arguments.get("out")
+        if static(arguments.get("inplace", False)):
+            if out is not None:
+                raise ValueError(f"{self._name}: give inplace=True or out=, not both.")
+            out = next(iter(arguments.values()))
+            if "out" in self._signature.parameters:
+                arguments["out"] = out
+        for leaf in nests.leaves(out):
+            if leaf is not None and (not isinstance(leaf, Traced) or leaf.value.weak):
+                kind = "float" if isinstance(leaf, Traced) else type(leaf).__name__
+                raise TypeError(f"{self._name}: out must be an array, not {kind}.")
+        return out
+
+
+def operation(implementation: Callable[..., Any]) -> Callable[..., Any]:
+    """The public function of `implementation`, which takes each array as a Value and returns a nest of Values.
+
+    A float arrives as itself or as a weak Value; see `static`. The result is stored to `out`, or with `inplace` to the
+    first argument, if the implementation has those parameters. Inside a trace the function adds nodes to it, and
+    elsewhere it runs a cached graph of that one call.
+    """
+    return Operation(implementation)
