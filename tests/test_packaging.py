@@ -81,7 +81,7 @@ def test_a_wheel_built_from_the_sdist(repository, tmp_path):
     assert run(sys.executable, "-c", USE_CONSUMER, cwd=tmp_path, PYTHONPATH=path) == "(2, 4, 7, 7)"
 
     pytest.importorskip("clang")
-    command = [site / "bin/cudnn-cy", "generate", "--out", ROOT / "generated", "--check"]
+    command = [site / "bin/cudnn-cy", "generate", "--out", repository / "generated", "--check"]
     assert "is current" in run(*command, cwd=tmp_path, PYTHONPATH=str(site))
 
 
