@@ -130,7 +130,9 @@ class Choice:
 
     def _allowed(self, candidate: Candidate, forced: bool) -> bool:
         notes = candidate.notes
-        rounds = Note.DOWN_CONVERT_INPUTS in notes or Note.TENSOR_CORE in notes
+        # The matmul engine that calls cuBLASLt uses TF32 and has no note that says so.
+        is_matmul = any(operation.kind == "OperationMatmul" for operation in self.graph)
+        rounds = is_matmul or Note.DOWN_CONVERT_INPUTS in notes or Note.TENSOR_CORE in notes
         if rounds and not self.policy.allow_tf32 and _multiplies_float32(self.graph):
             self._objections.append("some engines would round float32 operands, and allow_tf32 is off")
         elif Note.NONDETERMINISTIC in notes and self.policy.deterministic:

@@ -14,6 +14,7 @@ from cudnn_cy._ir.pointwise import POINTWISE
 ANCHORS = (*linear.CONVOLUTIONS, linear.MATMUL)  # pointwise work can follow these in the same step
 MAX_NODES = 32
 MAX_OPERANDS = 20
+_UNREADABLE = ("float64", "int64", "int16")
 
 
 @dataclass(eq=False)
@@ -47,10 +48,10 @@ class Uses:
 def has_engine(node: Node) -> bool:
     """Whether cuDNN's pointwise engine can do it. That engine computes in float32 alone."""
     compute, result = node.params["compute"], node.output.dtype
-    if node.name == "cast" and dtypes.is_floating(result):
-        compute = result if result == "float64" or compute != "float64" else compute
-    elif node.name == "cast" and result != "int8":
+    if any(value.dtype in _UNREADABLE and not value.weak for value in node.inputs):
         return False
+    if node.name == "cast":
+        return result == "int8" or (dtypes.is_floating(result) and result != "float64")
     return compute == "bool" or (dtypes.is_floating(compute) and compute != "float64")
 
 

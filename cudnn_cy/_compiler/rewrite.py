@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 
+import numpy as np
+
 from cudnn_cy._ir import affine, leaves, linear, views
 from cudnn_cy._ir.graph import Node, Program, Value
-from cudnn_cy._ir.pointwise import POINTWISE, cast, widen
+from cudnn_cy._ir.pointwise import POINTWISE, cast, pointwise, where, widen
+from cudnn_cy._ir.reduction import REDUCE
 
 UsedOnce = Callable[[Value], bool]
 # Gives the values that replace a node's outputs, or None to keep it.
@@ -117,8 +121,23 @@ def fold_affine(node: Node, once: UsedOnce) -> Sequence[Value] | None:
     return [affine.expanded(x, scale, shift)]
 
 
+def keep_infinite_extremes(node: Node, once: UsedOnce) -> Sequence[Value] | None:
+    """cuDNN starts a maximum from the lowest finite number, and so never finds -inf. Likewise a minimum.
+
+    An operand of just that value is moved by one unit meanwhile, so that the two can be told apart.
+    """
+    if node.op is not REDUCE or node.name not in ("amax", "amin") or node.inputs[0].dtype not in ("float32", "float64"):
+        return None
+    (x,) = node.inputs
+    start = np.finfo(x.dtype).min if node.name == "amax" else np.finfo(x.dtype).max
+    edge, beside = float(start), float(np.nextafter(start, start.dtype.type(0)))
+    y = REDUCE(where(pointwise("eq", x, edge), beside, x), **{**node.params, "dtype": x.dtype})
+    y = where(pointwise("eq", y, edge), edge * math.inf, where(pointwise("eq", y, beside), edge, y))
+    return [cast(y, node.output.dtype)]
+
+
 # In the order of their sweeps.
-RULES: list[Rule] = [drop_identities, sink_reshapes, fold_affine, bias_last]
+RULES: list[Rule] = [drop_identities, sink_reshapes, fold_affine, bias_last, keep_infinite_extremes]
 
 
 def simplify(program: Program) -> Program:

@@ -9,8 +9,9 @@ from cudnn_cy._compiler import fixed, generic, layouts, places
 from cudnn_cy._compiler.descriptions import Builder, Refused, data_type
 from cudnn_cy._compiler.lowering import modes
 from cudnn_cy._compiler.partition import Group, has_engine
-from cudnn_cy._compiler.places import INDEX_LIMIT, Order, Place
+from cudnn_cy._compiler.places import FULL_ALIGNMENT, INDEX_LIMIT, Order, Place
 from cudnn_cy._compiler.schedule import Schedule, lowers
+from cudnn_cy._core import dtypes
 from cudnn_cy._ir import promotion
 from cudnn_cy._ir.graph import Node, Shape, Value
 from cudnn_cy._ir.pointwise import POINTWISE
@@ -62,7 +63,7 @@ def _fused(
     shape = nodes[-1].output.shape
     dense = places.dense_strides(shape, order)
     for value, place in operands.items():
-        if not place.buffer.on_host and (not place.descends(order) or place.span >= INDEX_LIMIT):
+        if not place.buffer.on_host and not _is_readable(place, order):
             operands[value] = schedule.dense(place.compact(), order).broadcast(shape)
 
     def rank(spread: Value | None = None) -> int:
@@ -94,6 +95,16 @@ def _fused(
     written = dict(zip(results, seen[len(operands) :], strict=True))
     modes.add_nodes(builder, nodes, tensors, written, places.row_major(ENGINE_RANK))
     schedule.backend(nodes, builder, results, specialized=False, elementwise=list(builder.bound.values()))
+
+
+def _is_readable(place: Place, order: Order) -> bool:
+    """The engine accepts gaps within a row, and then reads as if there were none."""
+    if place.compact().is_dense(order):
+        return True
+    *outer, inner = (place.strides[axis] for axis in order if place.shape[axis] != 1)
+    aligned = all(stride * dtypes.itemsize(place.dtype) % FULL_ALIGNMENT == 0 for stride in outer if stride)
+    is_full = not place.is_broadcast and place.alignment == FULL_ALIGNMENT and place.span < INDEX_LIMIT
+    return is_full and inner == 1 and aligned and place.descends(order)
 
 
 def _fixed(schedule: Schedule, node: Node, operands: Mapping[Value, Place], y: Place, order: Order) -> bool:

@@ -24,7 +24,7 @@ def _group(schedule: Schedule, group: Group) -> None:
     node = group.last
     (x,), y = node.inputs, node.output
     wide = promotion.promote(x.dtype, y.dtype)
-    if dtypes.is_floating(wide) and (x.dtype != y.dtype or wide in promotion.FLOAT8):
+    if dtypes.is_floating(wide) and (x.dtype != y.dtype or wide not in ("float16", "float32", "float64")):
         wide = promotion.accumulator(wide)
         return schedule.replace(node, cast(reduce(node.name, cast(x, wide), node.params["axes"]), y.dtype))
     if dtypes.is_floating(wide):
