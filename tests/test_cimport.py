@@ -90,6 +90,31 @@ def test_threads_convolve_with_a_handle_each(example):
             assert_close(actual, expected)
 
 
+@pytest.mark.gpu
+def test_a_plan_runs_on_raw_pointers(example):
+    start, shift = np.random.default_rng(0).standard_normal((2, 4, 8, 16), np.float32)
+    x, scratch, closed = map(cudnn_cy.asarray, (start, start, shift))
+    plan = cudnn_cy.fuse(lambda x, rate: cudnn_cy.tanh(x * rate + closed)).compile(x, 1.0)
+    example.iterate(plan, x, scratch, 0.5, 3)
+    expected = start.astype(np.float64)
+    for _ in range(6):
+        expected = np.tanh(expected * 0.5 + shift)
+    np.testing.assert_allclose(x.numpy(), expected, atol=1e-4)
+    assert example.thread_handle().ptr == example.thread_handle().ptr != 0
+
+    with pytest.raises(ValueError, match="takes 2 addresses and 0 floats, not 2 and 1"):
+        example.iterate(cudnn_cy.fuse(lambda x: x + x).compile(x), x, scratch, 0.5, 1)
+
+
+@pytest.mark.planning
+def test_only_a_plan_that_can_run_is_bound(example):
+    plan = cudnn_cy.fuse(lambda x: x + x).compile(cudnn_cy.Spec(8, "float32"), target="h100")
+    with pytest.raises(cudnn_cy.NoDeviceError, match="inspected but not run"):
+        example.iterate(plan, None, None, 0.5, 1)
+    with pytest.raises(TypeError, match="expected a Plan"):
+        example.iterate(len, None, None, 0.5, 1)
+
+
 def test_a_consumer_may_include_cudnn_h_as_well(tmp_path):
     headers = [Path(folder, "include") for folder in pytest.importorskip("nvidia.cudnn").__path__]
     # Only CUDA's part of the shim: beside Python.h, the C library's headers have to be the real ones.

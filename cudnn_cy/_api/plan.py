@@ -13,6 +13,7 @@ from cudnn_cy._compiler.pipeline import Compiled, Layout
 from cudnn_cy._compiler.report import Step
 from cudnn_cy._compiler.target import Target
 from cudnn_cy._core import host, views
+from cudnn_cy._core.errors import NoDeviceError
 from cudnn_cy._ir.leaves import input_array
 from cudnn_cy._tracing import nests
 from cudnn_cy._tracing.dispatch import Dispatcher, Ref, Replay
@@ -78,13 +79,15 @@ class Plan(Dispatcher):
         known = {**operands, **dict(zip(self._closed_slots, map(Operand.of, recording.closed), strict=True))}
         self._operands = [known[slot] for slot in range(len(known))]
         placed = [operand for operand in self._operands if operand.device >= 0]
-        devices = sorted(({operand.device for operand in placed} | {recording.device}) - {None})  # type: ignore[type-var]
+        devices = sorted({each for each in (recording.device, *(o.device for o in placed)) if each is not None})
         if len(devices) > 1:
             raise ValueError(f"{self._name}: the arrays are on different GPUs, {devices}.")
         self._target = Target.local(devices[0]) if target is None and devices else Target.resolve(target)
         self._recording = dataclasses.replace(recording, device=self._target.device)
         self._layouts = tuple(Layout(operand.spec.strides, operand.alignment) for operand in self._operands)
-        self._compiled = self._recording.compile(self._layouts, self._target, bool(placed) and placed[0].library == "jax")
+        self._compiled = self._recording.compile(
+            self._layouts, self._target, bool(placed) and placed[0].library == "jax"
+        )
         if self._target.device is None:
             self._refusal = (
                 f"{self._name}: this plan is for the target {self._target.name}, and can be inspected but not run. "
@@ -136,6 +139,24 @@ class Plan(Dispatcher):
 
     def _repr_svg_(self) -> str:
         return self._compiled.svg
+
+    def _raw(self) -> tuple[Any, list[tuple[int | None, int]], list[tuple[int, float]], object]:
+        """For cython_api: the executable; for each of its arrays the address, if that is not the caller's to give, and
+        the alignment; the floats that must keep their values; and what to keep alive."""
+        if self._refusal is not None:
+            raise NoDeviceError(self._refusal)
+        addresses, owners = {}, []
+        for slot, array in zip(self._closed_slots, self._recording.closed, strict=True):
+            self._check_array(slot, array)
+            view = views.describe(array)
+            if view["device"] != self._target.device or view["ptr"] % self._operands[slot].alignment:
+                raise ValueError(f"bind_plan: {self._recording.input_name(slot)} is on the host, or has moved.")
+            addresses[slot] = view["ptr"]
+            owners.append(view["owner"])
+        operands = [*self._operands, *map(Operand, self.outputs)]
+        sources = [(addresses.get(i), 0 if 0 in each.spec.shape else each.alignment) for i, each in enumerate(operands)]
+        guards = [(index, self._floats[index]) for index in self._recording.guards]
+        return self._compiled.executable, sources, guards, (self, owners)
 
     def _inline(self, args: Arguments, kwargs: Keywords) -> NoReturn:
         raise TypeError(f"{self._name}: a Plan cannot be part of another graph. Call the function that it was made of.")

@@ -50,7 +50,7 @@ class Recording:
         return str(self.program.inputs[index].node.params["name"])
 
     def check(self, arrays: Sequence[object]) -> None:
-        """Refuses inputs that are in the wrong place, or cannot be written. The signature holds all that it looks at."""
+        """Refuses inputs that are in the wrong place, or cannot be written. All that it reads is in the signature."""
         first = None if self.device is None else ("its plan or a constant", self.device)
         self._strides = []
         for index, array in enumerate(arrays):

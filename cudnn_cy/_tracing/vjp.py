@@ -196,7 +196,11 @@ class _Forward(TracedFunction):
                 mapping[seed] = value or full(seed.shape, 0, seed.dtype)
             return _mirrored(inner, sources, substitute(gradients, mapping))
 
-        return result, kept, _Backward(pullback, vars(dataclasses.replace(SETTINGS.get().policy, **own)), trace.restrictions)
+        return (
+            result,
+            kept,
+            _Backward(pullback, vars(dataclasses.replace(SETTINGS.get().policy, **own)), trace.restrictions),
+        )
 
 
 class _Backward(TracedFunction):

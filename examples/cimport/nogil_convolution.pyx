@@ -1,11 +1,15 @@
 # cython: language_level=3
-"""A float32 NCHW convolution written against cuDNN's C API. Every call to cuDNN is made without the GIL."""
+"""A float32 NCHW convolution written against cuDNN's C API, and a loop over a compiled Plan.
+
+Every call to cuDNN is made without the GIL.
+"""
 
 from libc.stdint cimport uintptr_t
 
 from cudnn_cy.bindings cimport capi
 from cudnn_cy.bindings.capi cimport check_status
 from cudnn_cy.bindings.descriptors cimport Handle
+from cudnn_cy.cython_api cimport ArrayView, bind_plan, current_handle, run_plan, view_array
 
 ctypedef (int, int, int, int) Shape
 
@@ -69,3 +73,43 @@ cdef class Convolution:
             check_status(capi.cudnnConvolutionForward(
                 handle.handle, &one, self.x_desc, <void *>x, self.w_desc, <void *>w, self.conv_desc,
                 capi.CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_GEMM, NULL, 0, &zero, self.y_desc, <void *>y))
+
+
+def iterate(plan, x, scratch, double rate, int pairs):
+    """Applies the plan of a function f(x, rate) to `x` in place, 2 * `pairs` times, on the stream that `x` belongs to.
+
+    The arrays may be of any library, laid out as the plan's input and its output both are.
+    """
+    cdef ArrayView first, second
+    cdef void* there[2]
+    cdef void* back[2]
+    cdef int _pair
+
+    bound = bind_plan(plan)
+    _owners = view_array(x, &first), view_array(scratch, &second)
+    # Raw pointers say nothing of their arrays, so run_plan cannot check these.
+    for spec in (*plan.inputs.values(), *plan.outputs):
+        if not (fits(&first, spec) and fits(&second, spec)):
+            raise ValueError(f"both arrays must be writable GPU arrays like {spec}, of float32")
+    there[0] = back[1] = first.data
+    there[1] = back[0] = second.data
+    with nogil:
+        for _pair in range(pairs):
+            run_plan(bound, there, 2, &rate, 1, first.stream)
+            run_plan(bound, back, 2, &rate, 1, first.stream)
+
+
+cdef bint fits(const ArrayView* view, spec) except -1:
+    if view.device < 0 or view.read_only or (view.type_code, view.type_bits, spec.dtype) != (2, 32, "float32"):
+        return False
+    if view.rank != len(spec.shape):
+        return False
+    for axis in range(view.rank):
+        if view.shape[axis] != spec.shape[axis] or (view.shape[axis] > 1 and view.strides[axis] != spec.strides[axis]):
+            return False
+    return True
+
+
+def thread_handle(int device=0):
+    """The handle that cudnn-cy keeps for this thread, to use in place of one's own."""
+    return Handle.from_ptr(<uintptr_t>current_handle(device, NULL))
