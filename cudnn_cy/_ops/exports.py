@@ -1,11 +1,22 @@
 """The public functions of every family. Each family lists its own in `__all__`."""
 
-from cudnn_cy._ops import activation, arithmetic, conversion, convolution, logic, product, reduction, shape
+from cudnn_cy._ops import (
+    activation,
+    arithmetic,
+    conversion,
+    convolution,
+    logic,
+    normalization,
+    product,
+    reduction,
+    shape,
+)
 from cudnn_cy._ops.activation import *  # noqa: F403
 from cudnn_cy._ops.arithmetic import *  # noqa: F403
 from cudnn_cy._ops.conversion import *  # noqa: F403
 from cudnn_cy._ops.convolution import *  # noqa: F403
 from cudnn_cy._ops.logic import *  # noqa: F403
+from cudnn_cy._ops.normalization import *  # noqa: F403
 from cudnn_cy._ops.product import *  # noqa: F403
 from cudnn_cy._ops.reduction import *  # noqa: F403
 from cudnn_cy._ops.shape import *  # noqa: F403
@@ -16,6 +27,7 @@ __all__ += arithmetic.__all__
 __all__ += conversion.__all__
 __all__ += convolution.__all__
 __all__ += logic.__all__
+__all__ += normalization.__all__
 __all__ += product.__all__
 __all__ += reduction.__all__
 __all__ += shape.__all__

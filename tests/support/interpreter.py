@@ -187,3 +187,5 @@ RULES.update(
     reduce=lambda x, mode, axes, dtype: REDUCTIONS[mode](x, axis=axes, keepdims=True),
     matmul=lambda a, b, dtype: reference.f64(a) @ reference.f64(b),
 )
+
+from support import rules_normalization  # noqa: E402, F401
