@@ -9,8 +9,8 @@ from functools import partial
 import harness
 import numpy as np
 
+from cudnn_cy import asarray, empty
 from cudnn_cy import bindings as b
-from cudnn_cy._api.array import asarray, empty
 
 SHAPES = {1: (1, 8, 8, 8), 2: (8, 8, 1, 1), 3: (1, 8, 8, 8)}  # x, w and y, by unique id
 

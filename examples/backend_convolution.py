@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from cudnn_cy import NoDeviceError, asarray, empty
 from cudnn_cy import bindings as b
-from cudnn_cy._api.array import asarray, empty
-from cudnn_cy._core.errors import NoDeviceError
 
 # cuDNN lists dimensions as (N, C, H, W) in every layout; the strides say that the channels are innermost.
 X_SHAPE, W_SHAPE, BIAS_SHAPE, Y_SHAPE = (4, 64, 28, 28), (128, 64, 3, 3), (1, 128, 1, 1), (4, 128, 28, 28)

@@ -141,9 +141,24 @@ def backend_finalize(descriptor):
         check_axis(held, kind.axis[0], kind.axis[1])
     if kind.modes:
         check_mode(_given(descriptor), kind.modes)
+    if kind.precision:
+        retype_scales(descriptor, held, kind.precision)
     with nogil:
         capi.check_status(capi.cudnnBackendFinalize(held.ptr))
     held.finalized = True
+
+
+cdef retype_scales(descriptor, Resource held, str precision):
+    """cuDNN takes alpha and beta in either width, and some engines then read their bits in the compute type."""
+    names = [name for name in held.kept if name in ATTRIBUTES and short_name(name).startswith(("alpha", "beta"))]
+    part_name, _, type_name = precision.partition(".")
+    parts = [given(held, name)[0] for name in held.kept if name in ATTRIBUTES and short_name(name) == part_name]
+    if names and parts:
+        is_double = getattr(parts[0], type_name) == enums.DataType.DOUBLE
+        for name in names:
+            value = held.kept[name][0][0]
+            if not isinstance(value, np.integer):
+                backend_set_attribute(descriptor, name, CODES["DOUBLE" if is_double else "FLOAT"], value)
 
 
 cdef check_axis(Resource held, axis_name, tensors_name):

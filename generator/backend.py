@@ -54,6 +54,7 @@ class Kind:
     requires: list[str]  # attributes without which finalizing crashes; "a|b" is met by either
     axis: list[str]
     modes: dict[str, str]
+    precision: str
     attributes: list[Attribute] = field(default_factory=list, repr=False)
 
     @property
@@ -88,7 +89,7 @@ def build_backend(api: Api, overrides: Overrides) -> Backend:
         override = overrides.kinds.get(short) or {}
         name, prefixes = override.get("name", camel(short)), [short, *override.get("prefixes", ())]
         checks = override.get("requires", []), override.get("axis", []), override.get("modes", {})
-        kinds.append(Kind(member.name, member.value, short, name, prefixes, *checks))
+        kinds.append(Kind(member.name, member.value, short, name, prefixes, *checks, override.get("precision", "")))
     backend = Backend(kinds, _enum_types(api, overrides), [])
     # Of two names for one attribute, the deprecated one gets no property.
     members = sorted(api.enums["cudnnBackendAttributeName_t"].members, key=lambda member: not member.deprecated)

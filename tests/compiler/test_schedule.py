@@ -113,9 +113,10 @@ def test_a_deep_network_changes_layout_only_at_its_ends():
             x = dnn.relu(dnn.conv2d(x, w, padding=1))
         return x
 
-    planned = plan(network, image("contiguous"), weights())
-    assert operations(planned) == [("copy",), *[("conv", "relu")] * 6, ("copy",)]
-    assert planned.memory <= 2 * 2 * 4 * 32 * 14 * 14 + max(step.workspace for step in planned.steps) + 512
+    planned = plan(network, image("contiguous"), weights("contiguous"))
+    assert operations(planned) == [("copy",), ("copy",), *[("conv", "relu")] * 6, ("copy",)]
+    activation, filters = 2 * 4 * 32 * 14 * 14, 2 * 32 * 32 * 3 * 3
+    assert planned.memory <= 3 * activation + filters + max(step.workspace for step in planned.steps)
 
 
 def test_views_are_free():

@@ -23,26 +23,27 @@ class Machine:
         self.same_as = {other: written for written, other, _ in overlaps}
         self.arrays = [np.asarray(x, np.float64) for x in arrays]
         self.memory = {}
-        self.inputs = {}
 
     def run(self):
-        """The outputs."""
+        """The outputs. Temporaries are also kept apart from the arena, where they must be intact whenever they are read."""
         for call in self.linker.setup + self.linker.calls:
+            for place in call.reads:
+                assert np.array_equal(self.view(place), self.view(place, apart=True), equal_nan=True), call.operations
             if call.nodes:
                 made = {value for node in call.nodes for value in node.outputs}
-                given = {v: self.view(place).copy() for v, place in call.values.items() if v not in made}
+                given = {v: self.view(place, apart=True).copy() for v, place in call.values.items() if v not in made}
                 wanted = [value for value in call.values if value in made]
                 results = zip(map(call.values.get, wanted), interpreter.evaluate(wanted, given), strict=True)
             else:
                 results = [(call.writes[0], self.view(call.reads[0]).copy())]
+            for place, result in results:
+                self.view(place)[...] = self.view(place, apart=True)[...] = result
             if call.workspace and not call.is_setup:
                 start = self.linker.offsets[call.scratch]
                 self.arena[start : start + call.scratch.size] = np.nan
-            for place, result in results:
-                self.view(place)[...] = result
         return [self.view(place).copy() for place in self.scheduled.outputs]
 
-    def view(self, place):
+    def view(self, place, apart=False):
         buffer, width = self.scheduled.homes.get(place.buffer, place.buffer), dtypes.itemsize(place.dtype)
         if buffer.kind == "literal":
             return np.full(place.shape, buffer.data, np.float64)
@@ -53,7 +54,7 @@ class Machine:
                 whole = self.memory.setdefault(buffer, np.array(buffer.data, np.float64))
             first = np.lib.stride_tricks.as_strided(whole, (2,), (8 * place.offset,))[1:]
             return np.lib.stride_tricks.as_strided(first, place.shape, [8 * s for s in place.strides])
-        if buffer.kind == "temporary":
+        if buffer.kind == "temporary" and not apart:
             cells = self.arena[self.linker.offsets[buffer] :][: buffer.size]
         else:
             cells = self.memory.setdefault(buffer, np.full(buffer.size, np.nan))

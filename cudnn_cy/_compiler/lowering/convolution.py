@@ -81,7 +81,7 @@ def _fuse(schedule: Schedule, nodes: Sequence[Node], order: Order) -> None:
     node, rest = nodes[0], nodes[1:]
     results = {value: schedule.allocate(value, order) for value in schedule.uses.escaping(nodes)}
     pattern = _match(nodes) if list(results) == [nodes[-1].output] else None
-    if pattern is not None and node.inputs[0].dtype != "int8":
+    if pattern is not None:
         try:
             return _add(schedule, nodes, results, order, pattern)
         except Refused:
@@ -156,9 +156,7 @@ def _add(
     tensors = [read(schedule.places[value]) for value in node.inputs]
     products = list(builder.bound.values())
     only_scaled = pattern is not None and pattern == _Pattern(alpha=pattern.alpha)
-    # The engines for a lone int8 convolution accept an int32 result, and write something else.
-    through_identity = y in written and dtype == "int8"
-    if only_scaled or (y in written and not through_identity):
+    if only_scaled or y in written:
         tensors.append(builder.write(written[nodes[-1].output if only_scaled else y], seen_order))
     else:
         tensors.append(virtual())
@@ -168,8 +166,6 @@ def _add(
 
     if pattern is None:
         known = {y: tensors[-1]}
-        if through_identity:
-            builder.pointwise("IDENTITY", builder.write(written[y], seen_order), known[y], precision=compute)
         for value in modes.operands_of(nodes[1:]):
             if value is not y:
                 place = schedule.places[value].broadcast(y.shape).compact()

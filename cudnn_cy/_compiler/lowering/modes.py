@@ -69,6 +69,11 @@ def add_nodes(
         if isinstance(term, Term) and id(term) not in done:
             operands = [emit(operand, done) for operand in term.operands]
             shape: Shape = tuple(map(max, zip(*(operand.get("dimensions") for operand in operands), strict=True)))
+            if term.mode == "BINARY_SELECT" and [x.get("dimensions") == shape for x in operands] == [True, True, False]:
+                # The engine broadcasts a condition only together with one of the choices.
+                first, _, condition = operands
+                spread = builder.virtual(shape, "float32", order)
+                operands[2] = builder.pointwise(term.mode, spread, first, condition, builder.number(0, len(order)))
             y = builder.virtual(shape, result, order) if isinstance(result, str) else builder.write(result, order)
             done[id(term)] = builder.pointwise(term.mode, y, *operands, **term.settings)
         return done[id(term)] if isinstance(term, Term) else term
