@@ -83,7 +83,7 @@ class Plan(Dispatcher):
         if len(devices) > 1:
             raise ValueError(f"{self._name}: the arrays are on different GPUs, {devices}.")
         self._target = Target.local(devices[0]) if target is None and devices else Target.resolve(target)
-        self._recording = dataclasses.replace(recording, device=self._target.device)
+        self._recording = dataclasses.replace(recording, device=self._target.device, conditions=())
         self._layouts = tuple(Layout(operand.spec.strides, operand.alignment) for operand in self._operands)
         self._compiled = self._recording.compile(
             self._layouts, self._target, bool(placed) and placed[0].library == "jax"

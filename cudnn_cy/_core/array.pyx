@@ -1,5 +1,7 @@
 """An array in GPU memory, and the protocols through which other libraries take it."""
 
+from cpython.list cimport PyList_GetItem
+from cpython.object cimport PyObject
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid, PyCapsule_New
 from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdint cimport int64_t, uintptr_t
@@ -35,6 +37,7 @@ from cudnn_cy._core import dtypes, host
 
 cdef extern from "Python.h":
     int Py_IsInitialized() nogil
+    Py_ssize_t references "Py_REFCNT"(PyObject* value)
 
 
 cdef class ArrayBase(Viewable):
@@ -283,6 +286,16 @@ def wrap(source):
         array.stream_owner = sys.modules["cupy"].cuda.get_current_stream(array.view.device)
     array.view.library = LIBRARY_OTHER
     return array
+
+
+def is_shared(list holder not None):
+    """Whether anything but `holder` has its first item: a variable, another library, a plan or a CUDA graph."""
+    cdef PyObject* item = PyList_GetItem(holder, 0)
+    if references(item) > 1:
+        return True
+    if not isinstance(<object>item, ArrayBase):
+        return False
+    return (<ArrayBase>item).memory is None or references(<PyObject*>(<ArrayBase>item).memory) > 1
 
 
 def promise_consumers_wait(ArrayBase array not None):

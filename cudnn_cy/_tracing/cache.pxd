@@ -26,6 +26,7 @@ cdef class Entry:
     cdef list watchers
     cdef object table               # a weak reference
     cdef bint used
+    cdef tuple conditions           # of callables that must all return true
     cdef object __weakref__
 
 

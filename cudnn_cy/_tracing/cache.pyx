@@ -73,6 +73,9 @@ cdef class Table:
             entry = self.entries.get(words_from(call, 0))
         if entry is None or not same_objects(call, entry):
             return None
+        for condition in entry.conditions:
+            if not condition():
+                return None
         if entry.closed:
             words, slots = call.word_count, call.slot_count
             for array in entry.closed:
@@ -99,6 +102,7 @@ cdef class Table:
         entry.recording = recording
         entry.result = recording.result
         entry.closed = recording.closed
+        entry.conditions = recording.conditions
         entry.written = recording.written
         entry.variants = {}
         words = call.word_count

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, TypeAlias
@@ -39,6 +39,7 @@ class Recording:
     written_at: tuple[float, ...]  # and when it first wrote it
     # For each input and each scalar, its place among the call's arrays and floats; None if that is its own.
     order: tuple[tuple[int, ...], tuple[int, ...]] | None = None
+    conditions: tuple[Callable[[], bool], ...] = ()  # the function is traced again when one of them fails
     _strides: list[Shape] = field(default_factory=list, init=False)
     _compiled: dict[object, Compiled] = field(default_factory=dict, init=False)
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
@@ -109,6 +109,7 @@ class Trace:
         self.scalars: list[Value] = []
         self.floats: list[float] = []  # the values of `scalars` in the call that is being traced
         self.guards: dict[int, None] = {}
+        self.conditions: list[Callable[[], bool]] = []  # on what the function read besides its arguments
         self.effects: list[Value] = []
         self.any_layout: list[Traced] = []
         self.restrictions: list[dict[str, Any]] = []  # options that were set inside the function
@@ -274,6 +275,7 @@ class Trace:
             device=self._device(),
             read_at=tuple(tensor._read_at for tensor in self._tensors),
             written_at=tuple(tensor._written_at for tensor in self._tensors),
+            conditions=tuple(self.conditions),
         )
 
     def is_intact_input(self, value: Value) -> bool:
