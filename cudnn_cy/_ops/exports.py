@@ -3,6 +3,7 @@
 from cudnn_cy._ops import (
     activation,
     arithmetic,
+    attention,
     conversion,
     convolution,
     logic,
@@ -13,6 +14,7 @@ from cudnn_cy._ops import (
 )
 from cudnn_cy._ops.activation import *  # noqa: F403
 from cudnn_cy._ops.arithmetic import *  # noqa: F403
+from cudnn_cy._ops.attention import *  # noqa: F403
 from cudnn_cy._ops.conversion import *  # noqa: F403
 from cudnn_cy._ops.convolution import *  # noqa: F403
 from cudnn_cy._ops.logic import *  # noqa: F403
@@ -24,6 +26,7 @@ from cudnn_cy._ops.shape import *  # noqa: F403
 __all__ = []
 __all__ += activation.__all__
 __all__ += arithmetic.__all__
+__all__ += attention.__all__
 __all__ += conversion.__all__
 __all__ += convolution.__all__
 __all__ += logic.__all__

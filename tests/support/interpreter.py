@@ -188,4 +188,7 @@ RULES.update(
     matmul=lambda a, b, dtype: reference.f64(a) @ reference.f64(b),
 )
 
-from support import rules_normalization  # noqa: E402, F401
+from support import (  # noqa: E402
+    rules_attention,  # noqa: F401
+    rules_normalization,  # noqa: F401
+)

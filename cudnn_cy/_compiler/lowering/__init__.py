@@ -1,5 +1,14 @@
 """How each primitive reaches cuDNN, one file a family. Importing a file registers its lowerings."""
 
-from cudnn_cy._compiler.lowering import convolution, matmul, normalization, pointwise, reduction, views
+from cudnn_cy._compiler.lowering import (
+    attention,
+    convolution,
+    matmul,
+    normalization,
+    pointwise,
+    reduction,
+    response_norm,
+    views,
+)
 
-__all__ = ["convolution", "matmul", "normalization", "pointwise", "reduction", "views"]
+__all__ = ["attention", "convolution", "matmul", "normalization", "pointwise", "reduction", "response_norm", "views"]

@@ -1,0 +1,171 @@
+"""Attention on arrays of (batch, heads, positions, features), and the same from simpler primitives."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from cudnn_cy._ir import promotion
+from cudnn_cy._ir.gradients import backward
+from cudnn_cy._ir.graph import Node, Primitive, Shape, Value
+from cudnn_cy._ir.leaves import constant
+from cudnn_cy._ir.linear import matmul
+from cudnn_cy._ir.pointwise import cast, pointwise, where
+from cudnn_cy._ir.random import keep_mask
+from cudnn_cy._ir.reduction import reduce
+from cudnn_cy._ir.softmax import softmax
+from cudnn_cy._ir.views import RESHAPE, broadcast_to, narrow, reshape, transpose
+
+
+class Settings(NamedTuple):
+    """Query i sees the keys from i - left to i + right. None is no limit."""
+
+    scale: float
+    left: int | None = None
+    right: int | None = None
+    has_bias: bool = False
+    dropout: float = 0.0
+
+
+class Operands(NamedTuple):
+    """The heads of `k`, and those of `v`, divide those of `q`. `bias` has rank 4, and broadcasts to the scores."""
+
+    q: Value
+    k: Value
+    v: Value
+    bias: Value | None = None
+    draw: Value | None = None  # from new_draw
+
+    @staticmethod
+    def of(values: Sequence[Value], settings: Settings) -> Operands:
+        """From the first inputs of a node."""
+        bias = values[3] if settings.has_bias else None
+        return Operands(
+            values[0], values[1], values[2], bias, values[3 + settings.has_bias] if settings.dropout else None
+        )
+
+    @property
+    def present(self) -> list[Value]:
+        return [value for value in self if value is not None]
+
+    @property
+    def differentiable(self) -> list[Value]:
+        return self._replace(draw=None).present
+
+    @property
+    def scores_shape(self) -> Shape:
+        return (*self.q.shape[:3], self.k.shape[2])
+
+
+def _forward_shapes(q: Value, k: Value, v: Value, *_: Value, settings: Settings) -> list[tuple[Shape, str]]:
+    return [((*q.shape[:3], v.shape[3]), q.dtype), ((*q.shape[:3], 1), "float32")]
+
+
+def _backward_shapes(*values: Value, settings: Settings) -> list[tuple[Shape, str]]:
+    x = Operands.of(values, settings)
+    return [(each.shape, each.dtype) for each in x[:3] if each] + [(x.scores_shape, x.q.dtype)] * settings.has_bias
+
+
+# Operands -> the result, and each row's log-sum-exp, which only ATTENTION_BACKWARD reads. For half types.
+ATTENTION = Primitive("attention", _forward_shapes)
+# Operands, both results and the first one's cotangent -> the gradients of q, k, v and, with a bias, of the scores.
+ATTENTION_BACKWARD = Primitive("attention_backward", _backward_shapes)
+# draw -> 1 for each weight that ATTENTION keeps with that draw, and 0 for each that it drops.
+KEPT = Primitive("attention_kept", lambda draw, shape, dropout: [(shape, "float32")])
+
+
+def new_draw(seed: int | None) -> Value:
+    """Two random integers, (2, 1), that decide a whole dropout mask. So the mask itself need never be in memory."""
+    powers = constant(np.exp2(np.arange(1, 25, dtype=np.float32))[None])
+    return cast(reduce("sum", keep_mask((2, 24), 0.5, "float32", seed) * powers, [1]), "int64")
+
+
+def hashed_mask(draw: Value, shape: Shape, dropout: float) -> Value:
+    """What KEPT is where cuDNN has no generator for it: each position is squared repeatedly modulo a prime."""
+    prime = 2**31 - 1
+    first, second = (reshape(narrow(draw, 0, index, 1), (1, 1)) for index in range(2))
+    rows, columns = (constant(np.arange(size, dtype=np.int64)) for size in (math.prod(shape[:-1]), shape[-1]))
+    x = reshape(rows, (rows.size, 1)) + first
+    for addend in (second, columns, first, second):
+        x = pointwise("fmod", x * x + addend, prime)
+    return reshape(cast(pointwise("ge", x, round(dropout * prime)), "float32"), shape)
+
+
+def band(queries: int, keys: int, settings: Settings) -> Value | None:
+    """True where a query sees a key. None if all see all."""
+    if settings.left is None and settings.right is None:
+        return None
+    rows, columns = np.arange(queries, dtype=np.int32)[:, None], np.arange(keys, dtype=np.int32)[None]
+    left = queries if settings.left is None else settings.left
+    right = keys if settings.right is None else settings.right
+    ahead = constant(columns) - constant(rows)
+    return reshape(
+        pointwise("logical_and", pointwise("ge", ahead, -left), pointwise("le", ahead, right)), (1, 1, queries, keys)
+    )
+
+
+def _grouped_product(a: Value, b: Value, dtype: str) -> Value:
+    """The heads of `a` that share one of `b` are just more rows."""
+    batch, heads, rows, depth = a.shape
+    stacked = reshape(a, (batch, b.shape[1], heads // b.shape[1] * rows, depth))
+    return reshape(matmul(stacked, b, dtype), (batch, heads, rows, b.shape[3]))
+
+
+def _scores(x: Operands, settings: Settings) -> tuple[Value, Value | None]:
+    """The masked scores, and whether each row sees any key (None if all do). A row that sees none is left unmasked."""
+    wide, (_, _, queries, keys) = promotion.accumulator(x.q.dtype), x.scores_shape
+    scores = _grouped_product(x.q, transpose(x.k), wide) * settings.scale
+    seen = band(queries, keys, settings)
+    if x.bias is None and (settings.left is None or queries <= keys + settings.left):
+        return scores if seen is None else where(seen, scores, -math.inf), None
+    bias = cast(0 if x.bias is None else x.bias, wide)
+    bias = bias if seen is None else where(seen, bias, -math.inf)
+    alive = pointwise("gt", reduce("sum", cast(pointwise("ne", bias, -math.inf), "float32"), [3]), 0)
+    return scores + where(alive, bias, 0), alive
+
+
+def composed(x: Operands, settings: Settings, keep: Value | None = None) -> Value:
+    """Attention with its weights in memory. `keep` multiplies those; by default it follows from the draw."""
+    scores, alive = _scores(x, settings)
+    weights = softmax(scores, 3)
+    if x.draw is not None:
+        keep = KEPT(x.draw, shape=scores.shape, dropout=settings.dropout) * (1 / (1 - settings.dropout))
+    weights = weights if keep is None else weights * keep
+    weights = weights if alive is None else where(alive, weights, 0)
+    return _grouped_product(cast(weights, x.v.dtype), x.v, x.v.dtype)
+
+
+def log_sum_exp(x: Operands, settings: Settings) -> Value:
+    scores, _ = _scores(x, settings)
+    top = reduce("amax", scores, [3])
+    return top + pointwise("log", reduce("sum", pointwise("exp", scores - top), [3]))
+
+
+def _separate(values: Sequence[Value]) -> list[Value]:
+    """A value that serves twice, as in self-attention, has a gradient in each place."""
+    return [RESHAPE(value, shape=value.shape) for value in values]
+
+
+def composed_backward(inputs: Sequence[Value], settings: Settings) -> list[Value]:
+    """The results of ATTENTION_BACKWARD, from its operands and its cotangent alone."""
+    x = Operands.of(_separate(inputs), settings)
+    if x.bias is not None:
+        x = x._replace(bias=_separate([broadcast_to(x.bias, x.scores_shape)])[0])
+    return [cast(each, x.q.dtype) for each in backward([composed(x, settings)], [inputs[-1]], x.differentiable)]
+
+
+@ATTENTION.gradient
+def _(node: Node, dy: Value, _: None) -> list[Value | None]:
+    settings = node.params["settings"]
+    gradients = ATTENTION_BACKWARD.apply(*node.inputs, *node.outputs, dy, settings=settings)
+    return [*gradients, *[None] * bool(settings.dropout)]
+
+
+@ATTENTION_BACKWARD.gradient
+def _(node: Node, *cotangents: Value | None) -> list[Value | None]:
+    inputs = _separate(node.inputs)
+    *operands, _, _, dy = backward(composed_backward(inputs, node.params["settings"]), cotangents, inputs)
+    return [*operands, None, None, dy]
