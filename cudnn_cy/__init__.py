@@ -7,11 +7,13 @@ __version__ = "0.1.0"
 
 if _TYPE_CHECKING:
     from cudnn_cy import bindings as bindings
+    from cudnn_cy import interop as interop
+    from cudnn_cy import layers as layers
     from cudnn_cy._public import *  # noqa: F403
 else:
     # Everything is imported on first use, so that importing the package costs next to nothing.
     def __getattr__(name: str) -> object:
-        if name == "bindings":
+        if name in ("bindings", "interop", "layers"):
             return _import_module(f"{__name__}.{name}")
         if name == "__all__" or not name.startswith("_"):
             public = _import_module(f"{__name__}._public")
@@ -21,4 +23,4 @@ else:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:
-        return sorted({*__getattr__("__all__"), "bindings", "__version__"})
+        return sorted({*__getattr__("__all__"), "bindings", "interop", "layers", "__version__"})

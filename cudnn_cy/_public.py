@@ -16,9 +16,10 @@ from cudnn_cy._tracing.options import options
 from cudnn_cy._tracing.vjp import vjp
 from cudnn_cy.bindings import errors as _errors
 from cudnn_cy.bindings.errors import *  # noqa: F403
+from cudnn_cy.layers import Pipeline
 
 __all__ = ["DeviceArray", "DriverError", "LibraryError", "NoDeviceError", "asarray", "empty"]
 __all__ += ["Step", "Tensor", "describe_gpu"]
-__all__ += ["Graph", "Plan", "Spec", "constant", "fuse", "options", "vjp"]
+__all__ += ["Graph", "Pipeline", "Plan", "Spec", "constant", "fuse", "options", "vjp"]
 __all__ += _operations.__all__
 __all__ += _errors.__all__

@@ -44,14 +44,7 @@ def vjp(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any
         raise TypeError(f"vjp: the first argument must be a function, not {type(function).__name__}.")
     if active_trace() or any(isinstance(leaf, Traced) and leaf.trace for leaf in nests.leaves((args, kwargs))):
         return _inside(trace_of((args, kwargs)), function, args, kwargs)
-    # A bound method is a new object at each access, so it is known by its parts.
-    if isinstance(function, Method):
-        parts = Identity(function.function), Identity(function.target)
-    elif inspect.ismethod(function) and not views.is_array(function.__self__):
-        parts = Identity(function.__func__), Identity(function.__self__)
-    else:
-        parts = Identity(function), Identity(None)
-    result, residuals, reverse = _forward(*parts, args, kwargs)
+    result, residuals, reverse = forward_pass(function, args, kwargs)
     on_host = any(isinstance(leaf, np.ndarray) for leaf in nests.leaves(result))
 
     def pullback(*cotangents: Any) -> tuple[Any, ...]:
@@ -61,6 +54,19 @@ def vjp(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any
         return gradients
 
     return result, pullback
+
+
+def forward_pass(function: Callable[..., Any], args: Arguments, kwargs: Keywords) -> tuple[Any, list[Any], Pullback]:
+    """The result, the residuals, and the function of a cotangent and those residuals that gives the gradients."""
+    # A bound method is a new object at each access, so it is known by its parts.
+    if isinstance(function, Method):
+        parts = Identity(function.function), Identity(function.target)
+    elif inspect.ismethod(function) and not views.is_array(function.__self__):
+        parts = Identity(function.__func__), Identity(function.__self__)
+    else:
+        parts = Identity(function), Identity(None)
+    result, residuals, reverse = _forward(*parts, args, kwargs)
+    return result, residuals, reverse
 
 
 def _one(cotangents: tuple[Any, ...]) -> Any:
@@ -171,7 +177,7 @@ class _Forward(TracedFunction):
         gradients = backward(_present(outputs), seeds, _present(sources))
 
         def is_residual(value: Value) -> bool:
-            return value.node.serial < since and not _is_recomputed(value)
+            return (value.node.serial < since or value.op.saved) and not _is_recomputed(value)
 
         read = [*gradients, *(value for node in ancestors(gradients, is_residual) for value in node.inputs)]
         residuals = [value for value in dict.fromkeys(read) if is_residual(value)]
