@@ -16,7 +16,7 @@ from cudnn_cy._compiler.rewrite import is_per_channel
 from cudnn_cy._compiler.schedule import Schedule, lowers
 from cudnn_cy._core import dtypes
 from cudnn_cy._ir import leaves, linear, promotion, views
-from cudnn_cy._ir.graph import Node, Value
+from cudnn_cy._ir.graph import Node, Shape, Value
 from cudnn_cy._ir.pointwise import cast
 
 # The operation's class, and its names for the two operands and the result.
@@ -81,7 +81,7 @@ def _fuse(schedule: Schedule, nodes: Sequence[Node], order: Order) -> None:
     node, rest = nodes[0], nodes[1:]
     results = {value: schedule.allocate(value, order) for value in schedule.uses.escaping(nodes)}
     pattern = _match(nodes) if list(results) == [nodes[-1].output] else None
-    if pattern is not None:
+    if pattern is not None and node.inputs[0].dtype != "int8":
         try:
             return _add(schedule, nodes, results, order, pattern)
         except Refused:
@@ -156,7 +156,9 @@ def _add(
     tensors = [read(schedule.places[value]) for value in node.inputs]
     products = list(builder.bound.values())
     only_scaled = pattern is not None and pattern == _Pattern(alpha=pattern.alpha)
-    if only_scaled or y in written:
+    # The engines for a lone int8 convolution disagree on the type of alpha, so it goes to the fusion engines.
+    through_identity = y in written and dtype == "int8"
+    if only_scaled or (y in written and not through_identity):
         tensors.append(builder.write(written[nodes[-1].output if only_scaled else y], seen_order))
     else:
         tensors.append(virtual())
@@ -166,9 +168,13 @@ def _add(
 
     if pattern is None:
         known = {y: tensors[-1]}
+        if through_identity:
+            builder.pointwise("IDENTITY", builder.write(written[y], seen_order), known[y], precision=compute)
         for value in modes.operands_of(nodes[1:]):
             if value is not y:
                 place = schedule.places[value].broadcast(y.shape).compact()
+                if place.shape not in _broadcasts(node):
+                    raise Refused("the engines accept an operand of this shape, and then index it as another")
                 known[value] = (
                     builder.read(seen(modes.as_float(place)), seen_order) if place.buffer.on_host else read(place)
                 )
@@ -191,6 +197,14 @@ def _add(
             )
     elementwise = [place for place in builder.bound.values() if place not in products]
     schedule.backend(nodes, builder, results, specialized=pattern is not None, elementwise=elementwise)
+
+
+def _broadcasts(node: Node) -> list[Shape]:
+    """The shapes of operand that a fusion engine reads rightly."""
+    shape = node.output.shape
+    ones = (1,) * len(shape)
+    per_channel = [] if node.op is linear.CONV_FILTER else [views.with_axis(ones, 1, shape[1])]
+    return [shape, ones, *per_channel]
 
 
 def _geometry(geometry: linear.Geometry, compute: str, extra: tuple[int, ...]) -> Description:

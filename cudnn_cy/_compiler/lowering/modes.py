@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -62,29 +62,60 @@ def add_nodes(
     order: Order,
 ) -> None:
     """`tensors` has the operands and gains the nodes' values. `results` are in the shape that cuDNN is shown."""
-
-    def emit(term: Any, done: dict[int, Description], result: Place | str = "float32") -> Description:
-        if isinstance(term, int | float):
-            return builder.number(term, len(order))
-        if isinstance(term, Term) and id(term) not in done:
-            operands = [emit(operand, done) for operand in term.operands]
-            shape: Shape = tuple(map(max, zip(*(operand.get("dimensions") for operand in operands), strict=True)))
-            if term.mode == "BINARY_SELECT" and [x.get("dimensions") == shape for x in operands] == [True, True, False]:
-                # The engine broadcasts a condition only together with one of the choices.
-                first, _, condition = operands
-                spread = builder.virtual(shape, "float32", order)
-                operands[2] = builder.pointwise(term.mode, spread, first, condition, builder.number(0, len(order)))
-            y = builder.virtual(shape, result, order) if isinstance(result, str) else builder.write(result, order)
-            done[id(term)] = builder.pointwise(term.mode, y, *operands, **term.settings)
-        return done[id(term)] if isinstance(term, Term) else term
-
+    writer = _Writer(builder, max(tensors.values(), key=lambda tensor: math.prod(_shape(tensor))), order)
     for node in nodes:
         y = node.output
         inner = y.dtype if node.name == "cast" else "float32"  # only a cast asks for rounding
         term = _term(node, *(tensors[value] for value in node.inputs))
         if y.dtype in _LARGEST and (y in results or node.name == "cast"):
             term = _saturated(term.operands[0] if node.name == "cast" else term, _LARGEST[y.dtype])
-        tensors[y] = emit(term, {}, results.get(y, inner))
+        tensors[y] = writer.add(term, {}, results.get(y, inner))
+
+
+def _shape(tensor: Description) -> Shape:
+    return tuple(tensor.get("dimensions"))
+
+
+class _Writer:
+    """The engines broadcast a row or a column rightly only as the second operand of plain arithmetic.
+
+    Anywhere else it is first multiplied by ones of the full shape, which are made from `full`.
+    """
+
+    def __init__(self, builder: Builder, full: Description, order: Order) -> None:
+        self.builder, self.full, self.order = builder, full, order
+        self._ones: Description | None = None
+        self._widened: dict[Description, Description] = {}
+
+    def add(self, term: Any, done: dict[int, Description], result: Place | str = "float32") -> Description:
+        if isinstance(term, int | float):
+            return self.builder.number(term, len(self.order))
+        if not isinstance(term, Term):
+            return cast(Description, term)
+        if id(term) not in done:
+            xs = [self.add(operand, done) for operand in term.operands]
+            is_full = [_shape(x) == _shape(self.full) for x in xs]
+            if not (term.mode in ("ADD", "SUB", "MUL", "DIV") and is_full[0]):
+                xs = [x if math.prod(_shape(x)) == 1 else self._widen(x) for x in xs]
+            # Results are of the full shape, and a lone condition is refused between two full choices.
+            if term.mode == "BINARY_SELECT" or (isinstance(result, Place) and not any(is_full)):
+                xs[-1] = self._widen(xs[-1])
+            shape = max(map(_shape, xs), key=math.prod)
+            if isinstance(result, str):
+                y = self.builder.virtual(shape, result, self.order)
+            else:
+                y = self.builder.write(result, self.order)
+            done[id(term)] = self.builder.pointwise(term.mode, y, *xs, **term.settings)
+        return done[id(term)]
+
+    def _widen(self, x: Description) -> Description:
+        if _shape(x) == _shape(self.full):
+            return x
+        if x not in self._widened:
+            zeros = _t("CMP_GT", self.full, self.full)  # whatever it holds, NaN too
+            self._ones = self._ones or self.add(_t("CMP_EQ", zeros, 0), {})
+            self._widened[x] = self.add(_t("MUL", self._ones, x), {})
+        return self._widened[x]
 
 
 def _term(node: Node, *xs: Any) -> Term:

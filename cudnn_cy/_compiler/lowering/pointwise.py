@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Mapping, Sequence
 
 from cudnn_cy import bindings as b
@@ -17,7 +19,7 @@ from cudnn_cy._ir.graph import Node, Shape, Value
 from cudnn_cy._ir.pointwise import POINTWISE
 from cudnn_cy._runtime import tensor_steps
 
-ENGINE_RANK = 3  # with three axes the engine takes any broadcast; with four, only those of a convolution's bias
+ENGINE_RANK = 3  # with four axes the engine takes channels last alone, and few broadcasts
 _BINARY = {"add": "ADD", "mul": "MUL", "maximum": "MAX", "minimum": "MIN"}
 _ACTIVATIONS = {"relu": "RELU", "tanh": "TANH", "sigmoid": "SIGMOID"}
 
@@ -83,6 +85,9 @@ def _fused(
             place = place._replace(dtype="float32")
         operands[worst] = schedule.dense(place, order)
 
+    if rank() == ENGINE_RANK:
+        _spread_vectors(schedule, operands, order)
+
     everything = [*operands.values(), *results.values()]
     sizes, strides = places.collapse(shape, [dense, *(place.strides for place in everything)], order)
     front = ENGINE_RANK - len(sizes)
@@ -95,6 +100,25 @@ def _fused(
     written = dict(zip(results, seen[len(operands) :], strict=True))
     modes.add_nodes(builder, nodes, tensors, written, places.row_major(ENGINE_RANK))
     schedule.backend(nodes, builder, results, specialized=False, elementwise=list(builder.bound.values()))
+
+
+def _spread_vectors(schedule: Schedule, operands: dict[Value, Place], order: Order) -> None:
+    """Of three axes, the engine broadcasts along one or all. Along two it accepts the operand, and reads beyond it."""
+    shape = next(iter(operands.values())).shape
+    axes = [axis for axis in order if shape[axis] != 1]
+    strides = [places.dense_strides(shape, order), *(place.strides for place in operands.values())]
+    runs = [axes[:1]]
+    for outer, inner in itertools.pairwise(axes):
+        if all(own[outer] == own[inner] * shape[inner] for own in strides):
+            runs[-1].append(inner)
+        else:
+            runs.append([inner])
+    for value, place in operands.items():
+        still = [run for run in runs if not place.strides[run[0]]]
+        if len(still) == 2:
+            longest = max(still, key=lambda run: math.prod(shape[axis] for axis in run))
+            thin = place._replace(shape=tuple(1 if axis in longest else size for axis, size in enumerate(shape)))
+            operands[value] = schedule.dense(thin, order).broadcast(shape)
 
 
 def _is_readable(place: Place, order: Order) -> bool:
