@@ -29,6 +29,7 @@ class Call:
     nodes: Sequence[Node] = ()  # none for a copy or a fill
     values: dict[Value, Place] = field(default_factory=dict)  # the operands and results of `nodes`, in their own shapes
     elementwise: list[Place] = field(default_factory=list)  # the reads that its one write may replace
+    replaced: list[tuple[Place, Buffer]] = field(default_factory=list)  # a read, and a write that may replace it
     reasons: list[str] = field(default_factory=list)
     scratch: Buffer = field(default_factory=lambda: Buffer("temporary"))  # the workspace
 

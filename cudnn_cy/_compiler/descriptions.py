@@ -94,6 +94,13 @@ class Builder:
         self.written.append(place)
         return self.read(place, order)
 
+    def bits(self, place: Place, shape: Shape, order: Order | None = None, written: bool = False) -> Description:
+        """Booleans of `shape`, packed eight to each byte of `place`."""
+        tensor = self._tensor(b.DataType.BOOLEAN, shape, dense_strides(shape, order), place.alignment)
+        self.bound[self._count] = place
+        self.written += [place] * written
+        return tensor
+
     def number(self, value: float, rank: int, dtype: str = "float32") -> Description:
         return self.read(Place(Buffer("literal", data=value), (1,) * rank, (0,) * rank, dtype))
 

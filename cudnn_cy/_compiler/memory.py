@@ -47,7 +47,7 @@ def write_in_place(
         start = first_write[source.buffer]
         writer = calls[start]
         if all(
-            index < start or (index == start and exact and _replaces(writer, place))
+            index < start or (index == start and exact and _replaces(writer, place, source.buffer))
             for buffer, exact in {target.buffer: True, **overlaps.get(target.buffer, {})}.items()
             for index, place in reads[buffer]
         ):
@@ -62,8 +62,10 @@ def _is_whole(source: Place, target: Place) -> bool:
     return fills and source.is_dense(order) and target.is_dense(order) and target.alignment == FULL_ALIGNMENT
 
 
-def _replaces(call: Call, read: Place) -> bool:
+def _replaces(call: Call, read: Place, written: Buffer) -> bool:
     """Whether each element of `read` is used only for the element that overwrites it."""
+    if (read, written) in call.replaced:
+        return True
     if len(call.writes) != 1 or read not in call.elementwise:
         return False
     write = call.writes[0]

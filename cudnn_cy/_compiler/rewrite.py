@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
+from cudnn_cy._compiler.norm_fusion import fuse_norms
 from cudnn_cy._ir import affine, leaves, linear, views
 from cudnn_cy._ir.graph import Node, Program, Value
 from cudnn_cy._ir.pointwise import POINTWISE, cast, pointwise, where, widen
@@ -144,4 +145,4 @@ def simplify(program: Program) -> Program:
     program = merge_repeats(program)
     for rule in RULES:
         program = apply_rule(program, rule)
-    return program
+    return fuse_norms(program)

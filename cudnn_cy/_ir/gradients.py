@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from cudnn_cy._core import dtypes
-from cudnn_cy._ir.graph import Value, ancestors
+from cudnn_cy._ir.graph import Node, Value, ancestors
 from cudnn_cy._ir.pointwise import cast
 from cudnn_cy._ir.reduction import reduce
-from cudnn_cy._ir.views import broadcast_to, full, reshape, with_rank
+from cudnn_cy._ir.views import RESHAPE, broadcast_to, full, reshape, with_rank
 
 
 def backward(outputs: Sequence[Value], cotangents: Sequence[Value | None], wrt: Sequence[Value]) -> list[Value]:
@@ -36,6 +36,14 @@ def backward(outputs: Sequence[Value], cotangents: Sequence[Value | None], wrt: 
             for value, gradient in zip(node.inputs, node.op.gradient_rule(node, *arriving), strict=True):
                 add(value, gradient)
     return [totals[value] if value in totals else full(value.shape, 0, value.dtype) for value in wrt]
+
+
+def backward_apart(
+    composed: Callable[..., Sequence[Value]], node: Node, cotangents: Sequence[Value | None]
+) -> list[Value]:
+    """A gradient rule for a node whose results are `composed(*operands, **parameters)`."""
+    apart = [RESHAPE(value, shape=value.shape) for value in node.inputs]  # one value may be two of the operands
+    return backward(composed(*apart, **node.params), cotangents, apart)
 
 
 def _fitted(gradient: Value, value: Value) -> Value:

@@ -27,11 +27,17 @@ class Primitive:
     """
 
     def __init__(
-        self, name: str, shape_rule: Callable[..., Sequence[tuple[Shape, str]]], *, effect: bool = False
+        self,
+        name: str,
+        shape_rule: Callable[..., Sequence[tuple[Shape, str]]],
+        *,
+        effect: bool = False,
+        saved: bool = False,
     ) -> None:
         self.name = name
         self.shape_rule = shape_rule
         self.effect = effect  # such a node is never dropped, merged, repeated or folded
+        self.saved = saved  # a gradient rule applies it to forward values alone, and the forward program computes it
         self.gradient_rule: GradientRule | None = None
         PRIMITIVES[name] = self
 

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from cudnn_cy._ir import promotion
-from cudnn_cy._ir.gradients import backward
+from cudnn_cy._ir.gradients import backward_apart
 from cudnn_cy._ir.graph import Node, Primitive, Shape, Value
 from cudnn_cy._ir.pointwise import cast, pointwise, widen
 from cudnn_cy._ir.reduction import reduce, sum_to
-from cudnn_cy._ir.views import RESHAPE, full
+from cudnn_cy._ir.views import full
 
 Types = list[tuple[Shape, str]]
 
@@ -26,8 +26,8 @@ def _backward_types(dy: Value, x: Value, scale: Value, mean: Value, inverse: Val
 
 
 # (x, scale, bias) -> (y, mean, 1 / deviation) over `axes`. All have one rank; scale and bias have one shape and dtype.
-# `mode` is batch_norm, instance_norm, layer_norm or rms_norm, whose mean is 0. A batch norm may also take
-# (running mean, running variance, momentum), and then also gives the new running mean and variance.
+# `mode` is batch_norm, instance_norm, group_norm, layer_norm or rms_norm, whose mean is 0. A batch norm may also
+# take (running mean, running variance, momentum), and then also gives the new running mean and variance.
 NORM = Primitive("norm", _forward_types)
 # (dy, x, scale, mean, 1 / deviation) -> (dx, dscale, dbias). `mode` is that of NORM, followed by _backward.
 NORM_BACKWARD = Primitive("norm_backward", _backward_types)
@@ -95,7 +95,10 @@ def _(node: Node, dy: Value | None, dmean: Value | None, dinverse: Value | None,
     mode, axes = node.params["mode"], node.params["axes"]
     gradients: list[Value | None] = [None] * len(node.inputs)
     terms = []
-    if dy is not None:
+    if dy is not None and dy.op.name == "norm_relu_backward" and dy is dy.node.output and inverse in dy.node.inputs:
+        dx, *gradients[1:3] = dy.node.outputs[1:]  # the rule of the ReLU after it has made them
+        terms.append(dx)
+    elif dy is not None:
         # Unread, the mean of an RMS norm need not be kept.
         mean = full(mean.shape, 0, mean.dtype) if mode == "rms_norm" else mean
         dx, *gradients[1:3] = NORM_BACKWARD.apply(dy, x, scale, mean, inverse, mode=f"{mode}_backward", axes=axes)
@@ -109,7 +112,4 @@ def _(node: Node, dy: Value | None, dmean: Value | None, dinverse: Value | None,
     return gradients
 
 
-@NORM_BACKWARD.gradient
-def _(node: Node, *cotangents: Value | None) -> list[Value]:
-    apart = [RESHAPE(value, shape=value.shape) for value in node.inputs]  # one value may be two of the operands
-    return backward(composed_backward(*apart, **node.params), cotangents, apart)
+NORM_BACKWARD.gradient(lambda node, *cotangents: backward_apart(composed_backward, node, cotangents))

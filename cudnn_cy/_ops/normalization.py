@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from cudnn_cy._ir import affine, promotion, views
 from cudnn_cy._ir.graph import Operand, Shape, Value
 from cudnn_cy._ir.normalization import moments, moved, norm, unbiased
-from cudnn_cy._ir.pointwise import cast, pointwise, widen
+from cudnn_cy._ir.pointwise import cast, pointwise
 from cudnn_cy._ir.reduction import reduce
+from cudnn_cy._ir.response_norm import LRN
 from cudnn_cy._ops import checks
 from cudnn_cy._tracing import operation, static, update
 
@@ -246,9 +247,4 @@ def local_response_norm(
     alpha, beta, k = (checks.number(name, *each) for each in (("alpha", alpha), ("beta", beta), ("k", k)))
     if x.size == 0:
         return x * 1.0
-    channels = x.shape[1]
-    before, after = min(size // 2, channels - 1), min((size - 1) // 2, channels - 1)
-    shape, starts = views.with_axis(x.shape, 1, before + channels + after), views.with_axis((0,) * x.ndim, 1, before)
-    squares = views.embed(widen(x) * widen(x), shape, starts)
-    first, *others = (views.narrow(squares, 1, start, channels) for start in range(before + after + 1))
-    return cast(widen(x) / pointwise("pow", sum(others, first) * (alpha / size) + k, beta), x.dtype)
+    return LRN(x, size=size, alpha=float(alpha), beta=float(beta), k=float(k))
