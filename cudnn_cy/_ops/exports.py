@@ -7,9 +7,17 @@ from cudnn_cy._ops import (
     conversion,
     convolution,
     logic,
+    loss,
     normalization,
+    padding,
+    pooling,
+    positions,
+    probabilities,
     product,
+    random,
     reduction,
+    resizing,
+    sampling,
     shape,
 )
 from cudnn_cy._ops.activation import *  # noqa: F403
@@ -18,9 +26,17 @@ from cudnn_cy._ops.attention import *  # noqa: F403
 from cudnn_cy._ops.conversion import *  # noqa: F403
 from cudnn_cy._ops.convolution import *  # noqa: F403
 from cudnn_cy._ops.logic import *  # noqa: F403
+from cudnn_cy._ops.loss import *  # noqa: F403
 from cudnn_cy._ops.normalization import *  # noqa: F403
+from cudnn_cy._ops.padding import *  # noqa: F403
+from cudnn_cy._ops.pooling import *  # noqa: F403
+from cudnn_cy._ops.positions import *  # noqa: F403
+from cudnn_cy._ops.probabilities import *  # noqa: F403
 from cudnn_cy._ops.product import *  # noqa: F403
+from cudnn_cy._ops.random import *  # noqa: F403
 from cudnn_cy._ops.reduction import *  # noqa: F403
+from cudnn_cy._ops.resizing import *  # noqa: F403
+from cudnn_cy._ops.sampling import *  # noqa: F403
 from cudnn_cy._ops.shape import *  # noqa: F403
 
 __all__ = []
@@ -30,7 +46,15 @@ __all__ += attention.__all__
 __all__ += conversion.__all__
 __all__ += convolution.__all__
 __all__ += logic.__all__
+__all__ += loss.__all__
 __all__ += normalization.__all__
+__all__ += padding.__all__
+__all__ += pooling.__all__
+__all__ += positions.__all__
+__all__ += probabilities.__all__
 __all__ += product.__all__
+__all__ += random.__all__
 __all__ += reduction.__all__
+__all__ += resizing.__all__
+__all__ += sampling.__all__
 __all__ += shape.__all__

@@ -190,5 +190,6 @@ RULES.update(
 
 from support import (  # noqa: E402
     rules_attention,  # noqa: F401
+    rules_layers,  # noqa: F401
     rules_normalization,  # noqa: F401
 )

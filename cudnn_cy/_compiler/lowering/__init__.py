@@ -3,12 +3,31 @@
 from cudnn_cy._compiler.lowering import (
     attention,
     convolution,
+    ctc,
     matmul,
     normalization,
     pointwise,
+    pooling,
+    random,
     reduction,
     response_norm,
+    sampling,
+    softmax,
     views,
 )
 
-__all__ = ["attention", "convolution", "matmul", "normalization", "pointwise", "reduction", "response_norm", "views"]
+__all__ = [
+    "attention",
+    "convolution",
+    "ctc",
+    "matmul",
+    "normalization",
+    "pointwise",
+    "pooling",
+    "random",
+    "reduction",
+    "response_norm",
+    "sampling",
+    "softmax",
+    "views",
+]

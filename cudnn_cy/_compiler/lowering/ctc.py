@@ -1,0 +1,89 @@
+"""The CTC loss: cuDNN's call for float32 and short labels, and otherwise the recursion, unrolled."""
+
+from __future__ import annotations
+
+import math
+from contextlib import suppress
+
+from cudnn_cy import bindings as b
+from cudnn_cy._compiler import fixed, places
+from cudnn_cy._compiler.descriptions import Refused
+from cudnn_cy._compiler.partition import Group
+from cudnn_cy._compiler.schedule import Schedule, lowers
+from cudnn_cy._ir import ctc
+from cudnn_cy._ir.graph import Value
+from cudnn_cy._ir.pointwise import cast, pointwise, where
+from cudnn_cy._ir.reduction import reduce
+from cudnn_cy._ir.views import cat, narrow, reshape
+from cudnn_cy._runtime import layer_steps
+
+_LONGEST = 255  # labels of one sequence, for the deterministic algorithm
+
+
+@lowers(ctc.CTC)
+def _group(schedule: Schedule, group: Group) -> None:
+    node = group.last
+    x, labels, input_lengths, label_lengths = node.inputs
+    arguments = (x, labels, input_lengths, label_lengths, node.params["blank"])
+    if x.dtype == "float32" and labels.shape[1] <= _LONGEST and x.shape[2] > 1:
+        with suppress(b.NotSupportedError):
+            return schedule.replace(node, *through_packed(*arguments))
+    return schedule.replace(node, *ctc.composed(*arguments))
+
+
+def _concatenated(labels: Value, lengths: Value) -> Value:
+    starts, slot = ctc.starts_of(lengths), ctc.columns(labels.size, labels.dtype)
+    # A slot lies behind the padding of every sequence that has ended before it.
+    skipped = reduce("sum", where(pointwise("ge", slot, starts + lengths), labels.shape[1] - lengths, 0), [0])
+    return ctc.pick(labels, slot + skipped)
+
+
+def through_packed(
+    x: Value, labels: Value, input_lengths: Value, label_lengths: Value, blank: int
+) -> tuple[Value, Value]:
+    """Undoes cuDNN's softmax, and gives an infinite loss to labels that do not fit their input, where cuDNN gives 0."""
+    classes, longest = x.shape[2], labels.shape[1]
+
+    def rotated(scores: Value, by: int) -> Value:
+        return cat([narrow(scores, 2, by, classes - by), narrow(scores, 2, 0, by)], 2)
+
+    repeats = pointwise("eq", labels, ctc.shifted(labels, 1))
+    needed = where(pointwise("lt", ctc.columns(longest, x.dtype), label_lengths), cast(repeats, x.dtype) + 1, 0)
+    fits = pointwise("le", reduce("sum", needed, [1]), input_lengths)
+    labels = where(pointwise("lt", labels, blank), labels + (classes - blank), labels - blank) if blank else labels
+    sizes = [label_lengths, pointwise("maximum", input_lengths, 1)]
+    integers = [cast(value, "int32") for value in (_concatenated(labels, label_lengths), *sizes)]
+    loss, gradient = ctc.PACKED_CTC.apply(rotated(x, blank), *integers, longest=longest)
+
+    total = ctc.log_sum_exp(x, 2)
+    loss -= reshape(reduce("sum", where(ctc.is_within(x, input_lengths), total, 0), [0]), loss.shape)
+    loss = where(fits, where(pointwise("eq", input_lengths, 0), 0, loss), math.inf)
+    return loss, rotated(gradient, classes - blank) + pointwise("exp", x) - pointwise("exp", x - total)
+
+
+@lowers(ctc.PACKED_CTC)
+def _packed(schedule: Schedule, group: Group) -> None:
+    node = group.last
+    shape, algorithm = node.inputs[0].shape, b.CTCLossAlgo.DETERMINISTIC
+    if node.inputs[0].size >= places.INDEX_LIMIT:
+        raise Refused("its fixed-function call takes arrays of fewer than 2**31 elements")
+    scores, loss = b.TensorDescriptor(), b.CTCLossDescriptor()
+    scores.set_nd(b.DataType.FLOAT, shape, places.dense_strides(shape))
+    loss.set_v8(b.DataType.FLOAT, b.LossNormalizationMode.SOFTMAX, fixed.PROPAGATE_NAN, node.params["longest"])
+    workspace = 0  # only a handle can tell
+    if handle := schedule.target.graph_attributes().get("handle"):
+        try:
+            workspace = b.get_ctc_loss_workspace_size_v8(handle, algorithm, loss, scores, scores)
+        except b.CudnnError as error:
+            raise Refused(str(error)) from None
+    results = {value: schedule.allocate(value) for value in node.outputs}
+    schedule.fixed(
+        [node],
+        results,
+        workspace,
+        function="cudnnCTCLoss_v8",
+        step=layer_steps.CTCLoss,
+        operands=[*results.values(), *(schedule.dense(schedule.places[value]) for value in node.inputs)],
+        descriptors=[scores, loss],
+        integers=[algorithm],
+    )

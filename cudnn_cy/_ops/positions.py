@@ -1,0 +1,72 @@
+"""From values to positions and back: argmax, argmin and one_hot."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from cudnn_cy._core import dtypes
+from cudnn_cy._ir import tables
+from cudnn_cy._ir.graph import Value
+from cudnn_cy._ir.pointwise import cast, pointwise, where
+from cudnn_cy._ir.reduction import reduce
+from cudnn_cy._ir.views import reshape
+from cudnn_cy._ops import checks
+from cudnn_cy._tracing import operation
+from cudnn_cy.bindings import NotSupportedError
+
+__all__ = ["argmax", "argmin", "one_hot"]
+
+
+def _position(name: str, input: object, dim: object, keepdim: bool) -> Value:
+    x = checks.array(name, "input", input)
+    axes = tuple(range(x.ndim)) if dim is None else checks.axes(name, "dim", checks.integer(name, "dim", dim), x.ndim)
+    if any(x.shape[axis] == 0 for axis in axes):
+        raise ValueError(f"{name}: a dimension to search has no elements; the shape is {x.shape}")
+    hit = pointwise("eq", x, reduce(name.replace("arg", "a"), x, axes))
+    hit = pointwise("logical_or", hit, pointwise("ne", x, x))
+    # The first hit is the one farthest from the end. A table for each axis keeps the tables small.
+    count = int(np.prod([x.shape[axis] for axis in axes]))
+    dtype, stride = tables.counting_type(count), count
+    from_end: Value | int = count
+    for axis in axes:
+        stride //= x.shape[axis]
+        from_end = from_end - tables.along(np.arange(x.shape[axis]) * stride, axis, x.ndim, dtype)
+    y = cast(count - reduce("abs_max", where(hit, from_end, 0), axes), "int64")
+    return y if keepdim else reshape(y, [size for axis, size in enumerate(x.shape) if axis not in axes])
+
+
+@operation
+def argmax(input: Value, dim: int | None = None, keepdim: bool = False, *, out: Value | None = None) -> Value:
+    """Where the largest element first lies along `dim`, or in the flattened array, as int64. NaN is the largest."""
+    return _position("argmax", input, dim, keepdim)
+
+
+@operation
+def argmin(input: Value, dim: int | None = None, keepdim: bool = False, *, out: Value | None = None) -> Value:
+    """Where the smallest element first lies along `dim`, or in the flattened array, as int64. NaN is the smallest."""
+    return _position("argmin", input, dim, keepdim)
+
+
+def indices(name: str, argument: str, x: object) -> Value:
+    value = checks.array(name, argument, x)
+    if dtypes.is_floating(value.dtype) or value.dtype == "bool":
+        raise TypeError(f"{name}: {argument} must be of an integer dtype, not {value.dtype}")
+    return value
+
+
+def is_class(labels: Value, axis: int, classes: int) -> Value:
+    """Booleans with a new `axis` of that many classes, true at each label."""
+    dtype = tables.counting_type(classes)
+    column = reshape(cast(labels, dtype), (*labels.shape[:axis], 1, *labels.shape[axis:]))
+    return pointwise("eq", column, tables.along(np.arange(classes), axis, column.ndim, dtype))
+
+
+@operation
+def one_hot(tensor: Value, num_classes: int = -1, *, out: Value | None = None) -> Value:
+    """int64 rows of `num_classes` zeros, with a one at each index. An index that is out of range gets none."""
+    labels, classes = indices("one_hot", "tensor", tensor), checks.integer("one_hot", "num_classes", num_classes)
+    if classes == -1:
+        raise NotSupportedError("one_hot: give num_classes, since a shape cannot depend on an array's values")
+    if classes < 1:
+        raise ValueError(f"one_hot: num_classes must be positive, not {classes}")
+    return cast(is_class(labels, labels.ndim, classes), "int64")

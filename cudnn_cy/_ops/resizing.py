@@ -1,0 +1,143 @@
+"""Resizing of the spatial axes of (N, C, *spatial). Positions and weights are worked out on the host."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cudnn_cy._core import dtypes
+from cudnn_cy._ir import sampling, tables
+from cudnn_cy._ir.graph import Shape, Value
+from cudnn_cy._ir.pointwise import cast, widen
+from cudnn_cy._ir.pooling import repeat
+from cudnn_cy._ir.views import broadcast_to, narrow
+from cudnn_cy._ops import checks
+from cudnn_cy._ops.pooling import adaptive_average
+from cudnn_cy._ops.sampling import cubic_weights
+from cudnn_cy._tracing import operation
+
+__all__ = ["interpolate"]
+
+_RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
+_NEAREST = {"nearest": 0.0, "nearest-exact": 0.5}
+
+
+def _nearest(x: Value, axis: int, count: int, step: float, offset: float) -> Value:
+    length = x.shape[axis]
+    # In float32, where PyTorch decides the ties.
+    scaled = (np.arange(count, dtype=np.float32) + np.float32(offset)) * np.float32(step)
+    positions = np.minimum(scaled.astype(np.int64), length - 1)
+    if count % length == 0 and np.array_equal(positions, np.arange(count) // (count // length)):
+        return repeat(x, axis, count // length)
+    gaps = set(np.diff(positions).tolist()) or {1}
+    if len(gaps) == 1 and 0 not in gaps:
+        return narrow(x, axis, int(positions[0]), count, gaps.pop())
+    return sampling.take(widen(x) if dtypes.is_floating(x.dtype) else cast(x, "float32"), axis, positions)
+
+
+def _centres(length: int, count: int, step: float, align_corners: bool) -> NDArray[np.float64]:
+    """Of the result's pixels, among the input's."""
+    if align_corners or length == count:
+        return np.linspace(0, length - 1, count)
+    return (np.arange(count, dtype=np.float64) + 0.5) * step - 0.5
+
+
+def _filtered(x: Value, axis: int, centres: NDArray[np.float64], cubic: bool) -> Value:
+    last = x.shape[axis] - 1
+    centres = centres if cubic else np.clip(centres, 0, last)
+    low = np.floor(centres).astype(np.int64)
+    rest = centres - low
+    offsets, weights = (range(-1, 3), cubic_weights(rest)) if cubic else (range(2), [1 - rest, rest])
+    return sampling.mix(x, axis, np.clip(np.add.outer(offsets, low), 0, last), np.array(weights))
+
+
+def _antialiased(x: Value, axis: int, count: int, step: float, cubic: bool) -> Value:
+    """When it shrinks, the filter is widened to cover every pixel."""
+    width, centres = max(step, 1), (np.arange(count) + 0.5) * step
+    reach = width * (1 + cubic)
+    positions = np.add.outer(np.arange(2 * math.ceil(reach) + 1), np.floor(centres - reach + 0.5).astype(np.int64))
+    distance = np.abs(positions + 0.5 - centres) / width
+    far, near = cubic_weights(distance % 1, -0.5)[:2]
+    inside = (positions >= 0) & (positions < x.shape[axis]) & (distance < 1 + cubic)
+    weights = inside * (np.where(distance < 1, near, far) if cubic else 1 - distance)
+    return sampling.mix(x, axis, np.where(inside, positions, -1), weights / weights.sum(0))
+
+
+def _bilinear(x: Value, centres: Sequence[NDArray[np.float64]]) -> Value:
+    down, across = (np.clip(at * (2 / (n - 1)) - 1, -1, 1) for at, n in zip(centres, x.shape[2:], strict=True))
+    grid = tables.table(np.stack(np.meshgrid(across, down), -1), x.dtype)
+    return sampling.sample(x, broadcast_to(grid, (x.shape[0], *grid.shape)))
+
+
+def _target(extent: Shape, size: object, scale_factor: object, recompute: bool | None) -> tuple[Shape, list[float]]:
+    """The result's size, and the input's pixels for each of its own."""
+    name, rank = "interpolate", len(extent)
+    if (size is None) == (scale_factor is None):
+        raise ValueError(f"{name}: give either size or scale_factor")
+    if size is not None:
+        if recompute:
+            raise ValueError(f"{name}: recompute_scale_factor has no meaning with size")
+        counts = checks.per_axis(name, "size", size, rank, 1)
+    else:
+        given = scale_factor if isinstance(scale_factor, tuple | list) else [scale_factor] * rank
+        factors = [checks.number(name, "scale_factor", factor) for factor in given]
+        if len(factors) != rank:
+            raise ValueError(f"{name}: scale_factor must be one number, or one for each of {rank} axes, not {factors}")
+        if not all(1 <= length * factor < math.inf for length, factor in zip(extent, factors, strict=True)):
+            raise ValueError(f"{name}: scale_factor {factors} makes no valid size of {extent}")
+        counts = tuple(math.floor(length * factor) for length, factor in zip(extent, factors, strict=True))
+        if not recompute:
+            return counts, [1 / factor for factor in factors]
+    return counts, [length / count for length, count in zip(extent, counts, strict=True)]
+
+
+@operation
+def interpolate(
+    input: Value,
+    size: int | Sequence[int] | None = None,
+    scale_factor: float | Sequence[float] | None = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+    *,
+    out: Value | None = None,
+) -> Value:
+    """Resizes to `size`, or by `scale_factor`.
+
+    `mode` is nearest, nearest-exact, linear, bilinear, bicubic, trilinear or area. The first two also take uint8.
+    """
+    name, aligned = "interpolate", bool(align_corners)
+    checks.choice(name, "mode", mode, (*_NEAREST, *_RANKS, "area"))
+    x = checks.array(name, "input", input)
+    if x.dtype != "uint8" or mode not in _NEAREST:
+        checks.floating(name, "input", x)
+    extent, ranks = x.shape[2:], [_RANKS[mode] + 2] if mode in _RANKS else [3, 4, 5]
+    if x.ndim not in ranks or 0 in extent:
+        wanted = " or ".join(map(str, ranks))
+        raise ValueError(f"{name}: mode {mode!r} takes input of {wanted} dimensions and some pixels, not {x.shape}")
+    if align_corners is not None and mode not in _RANKS:
+        raise ValueError(f"{name}: align_corners has no meaning for mode {mode!r}")
+    if antialias and mode not in ("bilinear", "bicubic"):
+        raise ValueError(f"{name}: antialias needs mode 'bilinear' or 'bicubic', not {mode!r}")
+    counts, steps = _target(extent, size, scale_factor, recompute_scale_factor)
+    if mode == "area" or counts == extent:
+        return adaptive_average(x, counts)
+    axes = list(zip(extent, counts, steps, strict=True))
+    if mode == "bilinear" and not antialias and min(extent) > 1:
+        x = _bilinear(widen(x), [_centres(*sizes, aligned) for sizes in axes])
+        return sampling.LAID_OUT_LIKE(input, cast(x, input.dtype))
+    for axis, (length, count, step) in enumerate(axes, 2):
+        if count == length:
+            continue
+        if mode in _NEAREST:
+            x = _nearest(x, axis, count, step, _NEAREST[mode])
+        elif antialias:
+            step = (length - 1) / (count - 1) if aligned and count > 1 else 0 if aligned else step
+            x = _antialiased(widen(x), axis, count, step, mode == "bicubic")
+        else:
+            x = _filtered(widen(x), axis, _centres(length, count, step, aligned), mode == "bicubic")
+    return sampling.LAID_OUT_LIKE(input, cast(x, input.dtype))
