@@ -5,6 +5,7 @@ from cudnn_cy.layers._containers import Function, Pipeline, Residual
 from cudnn_cy.layers._normalization import BatchNorm, GroupNorm, InstanceNorm, LayerNorm, LocalResponseNorm, RMSNorm
 from cudnn_cy.layers._pooling import AdaptiveAvgPool2d, AvgPool1d, AvgPool2d, AvgPool3d, MaxPool1d, MaxPool2d, MaxPool3d
 from cudnn_cy.layers._products import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d, Linear
+from cudnn_cy.layers._recurrent import GRU, LSTM, RNN
 from cudnn_cy.layers._simple import (
     ELU,
     GELU,
@@ -28,6 +29,9 @@ from cudnn_cy.layers._simple import (
 __all__ = [
     "ELU",
     "GELU",
+    "GRU",
+    "LSTM",
+    "RNN",
     "AdaptiveAvgPool2d",
     "AvgPool1d",
     "AvgPool2d",
