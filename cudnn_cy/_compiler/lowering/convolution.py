@@ -89,6 +89,8 @@ def _fuse(schedule: Schedule, nodes: Sequence[Node], order: Order) -> None:
                 raise
     if not all(map(has_engine, rest)) or node.output.dtype == "float64":
         raise Refused("the fusion engines compute in float32")
+    if node.params["geometry"].groups > 1:
+        raise Refused("the fusion engines misread operands after a grouped convolution")
     return _add(schedule, nodes, results, order, None)
 
 
