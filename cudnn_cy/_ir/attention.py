@@ -134,7 +134,7 @@ def composed(x: Operands, settings: Settings, keep: Value | None = None) -> Valu
     if x.draw is not None:
         keep = KEPT(x.draw, shape=scores.shape, dropout=settings.dropout) * (1 / (1 - settings.dropout))
     weights = weights if keep is None else weights * keep
-    weights = weights if alive is None else where(alive, weights, 0)
+    weights = weights if alive is None else weights * cast(alive, weights.dtype)
     return _grouped_product(cast(weights, x.v.dtype), x.v, x.v.dtype)
 
 

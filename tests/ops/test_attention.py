@@ -133,6 +133,10 @@ def test_very_negative_scores(run, rng, queries, keys, masked):
     check(actual, wanted, "bfloat16", tolerance=LIMITS["bfloat16"])
 
 
+def test_a_mask_for_the_keys_on_whole_tiles(run, rng):
+    compare(run, *operands(rng, 256, 256), array(np.arange(256) < np.reshape([200, 17], (2, 1, 1, 1)), "bool"))
+
+
 def test_gradient_in_another_layout(run, rng):
     dy, *inputs = operands(rng)
     compare(run, array(dy.values, "float16", BSHD), *inputs)

@@ -44,6 +44,7 @@ def _check_errata(schedule: Schedule, x: ir.Operands, settings: ir.Settings, bac
         "the fused engines need an Ampere GPU or later": major < 8,
         f"the fused engines take multiples of 8 features up to {widest}": any(n % 8 or n > widest for n in features),
         "the fused engines take at most 65535 batch entries and heads": max(batch, heads) > 65535,
+        "the fused engines give NaN unless the scale is positive": not settings.scale >= 2.0**-100,
         "the fused engines need more than one key": keys == 1,
         "the fused engines take no window with more queries than keys": settings.left is not None and queries > keys,
         "a window's positions are counted in float32": settings.left is not None and queries + keys > 2**24,
@@ -79,19 +80,20 @@ def _computed(schedule: Schedule, value: Value) -> Place:
     return schedule.places[value]
 
 
-def _bias(schedule: Schedule, bias: Value, keys: int) -> Place:
-    """Without the broadcasting that its strides may hold, and with rows that are aligned."""
-    shape = schedule.places[bias].compact().shape
-    bias = views.broadcast_to(views.strided_slice(bias, (0,) * 4, shape), (*shape[:3], keys))
+def _bias(schedule: Schedule, bias: Value, rows: int, keys: int) -> Place:
+    """With at least `rows` rows, which are aligned, and otherwise without the broadcasting that its strides hold."""
+    own = schedule.places[bias].compact().shape
+    shape = (*own[:2], max(own[2], rows), keys)
+    bias = views.broadcast_to(views.strided_slice(bias, (0,) * 4, own), shape)
     if _is_readable(place := _computed(schedule, bias)):
         return place
     padded = views.embed(bias, (*shape[:3], keys + -keys % VECTOR), (0,) * 4)
     return schedule.dense(_computed(schedule, padded)).slice((0,) * 4, bias.shape, (1,) * 4)
 
 
-def _inputs(schedule: Schedule, x: ir.Operands) -> Inputs:
+def _inputs(schedule: Schedule, x: ir.Operands, bias_rows: int = 1) -> Inputs:
     q, k, v = (_readable(schedule, value) for value in (x.q, x.k, x.v))
-    bias = x.bias and _bias(schedule, x.bias, x.k.shape[2])
+    bias = x.bias and _bias(schedule, x.bias, bias_rows, x.k.shape[2])
     return Inputs(q, k, v, bias, x.draw and schedule.dense(schedule.places[x.draw]))
 
 
@@ -129,7 +131,7 @@ def _forward(schedule: Schedule, node: Node) -> None:
 def _backward(schedule: Schedule, node: Node) -> None:
     settings, (y, log_sum_exp, dy) = node.params["settings"], node.inputs[-3:]
     x = ir.Operands.of(node.inputs, settings)
-    inputs = _inputs(schedule, x)
+    inputs = _inputs(schedule, x, bias_rows=x.q.shape[2])  # the gradient misreads one row that serves all queries
     results = {
         value: _allocate(schedule, value, like) for value, like in zip(node.outputs, inputs[:3], strict=False) if like
     }
