@@ -21,5 +21,5 @@ from cudnn_cy.layers import Pipeline
 __all__ = ["DeviceArray", "DriverError", "LibraryError", "NoDeviceError", "asarray", "empty"]
 __all__ += ["Step", "Tensor", "describe_gpu"]
 __all__ += ["Graph", "Pipeline", "Plan", "Spec", "constant", "fuse", "options", "vjp"]
-__all__ += _operations.__all__
+__all__ += vars(_operations)["__all__"]
 __all__ += _errors.__all__

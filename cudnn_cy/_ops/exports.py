@@ -1,5 +1,7 @@
 """The public functions of every family. Each family lists its own in `__all__`."""
 
+from typing import TYPE_CHECKING
+
 from cudnn_cy._ops import (
     activation,
     arithmetic,
@@ -39,22 +41,23 @@ from cudnn_cy._ops.resizing import *  # noqa: F403
 from cudnn_cy._ops.sampling import *  # noqa: F403
 from cudnn_cy._ops.shape import *  # noqa: F403
 
-__all__ = []
-__all__ += activation.__all__
-__all__ += arithmetic.__all__
-__all__ += attention.__all__
-__all__ += conversion.__all__
-__all__ += convolution.__all__
-__all__ += logic.__all__
-__all__ += loss.__all__
-__all__ += normalization.__all__
-__all__ += padding.__all__
-__all__ += pooling.__all__
-__all__ += positions.__all__
-__all__ += probabilities.__all__
-__all__ += product.__all__
-__all__ += random.__all__
-__all__ += reduction.__all__
-__all__ += resizing.__all__
-__all__ += sampling.__all__
-__all__ += shape.__all__
+if not TYPE_CHECKING:  # mypy reads only the first line below, and would export nothing
+    __all__ = []
+    __all__ += activation.__all__
+    __all__ += arithmetic.__all__
+    __all__ += attention.__all__
+    __all__ += conversion.__all__
+    __all__ += convolution.__all__
+    __all__ += logic.__all__
+    __all__ += loss.__all__
+    __all__ += normalization.__all__
+    __all__ += padding.__all__
+    __all__ += pooling.__all__
+    __all__ += positions.__all__
+    __all__ += probabilities.__all__
+    __all__ += product.__all__
+    __all__ += random.__all__
+    __all__ += reduction.__all__
+    __all__ += resizing.__all__
+    __all__ += sampling.__all__
+    __all__ += shape.__all__

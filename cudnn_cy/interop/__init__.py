@@ -1,9 +1,9 @@
 """Bridges to frameworks. Each imports its framework, and so is itself imported only when it is used."""
 
+import typing as _typing
 from importlib import import_module as _import_module
-from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-if _TYPE_CHECKING:
+if _typing.TYPE_CHECKING:
     from cudnn_cy.interop import torch as torch
 else:
 
