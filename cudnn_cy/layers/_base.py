@@ -83,8 +83,13 @@ class Layer:
         if name not in self._arrays:
             self._check_name(name)
         what = f"{type(self).__name__}: {name}"
-        self._arrays[name] = None if array is None else Stored(owned_copy(array, what), trainable)
         self._trainable[name] = trainable
+        self._replace(name, None if array is None else Stored(owned_copy(array, what), trainable))
+
+    def _replace(self, name: str, stored: Stored | None) -> None:
+        if (old := self._arrays.get(name)) is not None:
+            old.replaced = True
+        self._arrays[name] = stored
         self._changed()
 
     def _check_name(self, name: object) -> None:
@@ -109,7 +114,7 @@ class Layer:
             return None
         if stored in scope.operands:
             return scope.operands[stored]
-        return stored.snapshot() if id(self) in scope.layers else stored.lend()
+        return stored.snapshot() if id(self) in scope.layers else _lend([stored])[0]
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._arrays:
@@ -172,7 +177,8 @@ class Layer:
 
     def named_parameters(self) -> list[tuple[str, Any]]:
         """The parameters themselves, not copies, with their names in the state dict."""
-        return [(name, stored.lend()) for name, stored in self._distinct(trainable=True).items()]
+        parameters = self._distinct(trainable=True)
+        return list(zip(parameters, _lend(list(parameters.values())), strict=True))
 
     def parameters(self) -> list[Any]:
         """The parameters themselves, not copies, in the order of their gradients."""
@@ -217,7 +223,7 @@ class Layer:
         for _, layer in self.named_layers():
             for name, stored in layer._arrays.items():
                 if stored is not None and stored.dtype != dtype and dtypes.is_floating(stored.dtype):
-                    layer._arrays[name] = Stored(owned_copy(stored.lend(), name, dtype), stored.trainable)
+                    layer._replace(name, Stored(owned_copy(stored.lend(), name, dtype), stored.trainable))
         return self
 
     def train(self, mode: bool = True) -> Self:
@@ -380,6 +386,13 @@ def _tracing(
         yield
     finally:
         _scope.reset(token)
+
+
+def _lend(arrays: list[Stored]) -> list[Any]:
+    """A fused function that gets arrays from a layer is traced again once the layer has others."""
+    if (trace := active_trace()) is not None:
+        trace.conditions.append(lambda: not any(stored.replaced for stored in arrays))
+    return [stored.lend() for stored in arrays]
 
 
 def _is_unchanged(reference: weakref.ref[Layer], key: tuple[object, ...]) -> bool:

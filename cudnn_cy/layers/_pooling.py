@@ -88,12 +88,31 @@ class AvgPool3d(_AvgPool):
     _dimensions = 3
 
 
-class AdaptiveAvgPool2d(Layer):
-    """`adaptive_avg_pool2d`."""
+class _AdaptiveAvgPool(Layer):
+    _dimensions: int
 
     def __init__(self, output_size: int | Sequence[int | None]) -> None:
         super().__init__()
         self.output_size = output_size
 
     def forward(self, input: Any) -> Any:
-        return functions.adaptive_avg_pool2d(input, self.output_size)
+        pools = functions.adaptive_avg_pool1d, functions.adaptive_avg_pool2d, functions.adaptive_avg_pool3d
+        return pools[self._dimensions - 1](input, self.output_size)
+
+
+class AdaptiveAvgPool1d(_AdaptiveAvgPool):
+    """`adaptive_avg_pool1d`."""
+
+    _dimensions = 1
+
+
+class AdaptiveAvgPool2d(_AdaptiveAvgPool):
+    """`adaptive_avg_pool2d`."""
+
+    _dimensions = 2
+
+
+class AdaptiveAvgPool3d(_AdaptiveAvgPool):
+    """`adaptive_avg_pool3d`."""
+
+    _dimensions = 3

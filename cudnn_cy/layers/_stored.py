@@ -70,6 +70,7 @@ class Stored:
         self.shape: tuple[int, ...] = array.shape
         self.dtype = str(array.dtype)
         self.serial = clock.tick()
+        self.replaced = False  # by another in its layer
         self._holder = [array]
         self._frozen: int | None = None  # names the present values, for as long as nothing can have changed them
         self._snapshot: Any = None
