@@ -47,7 +47,7 @@ def backward_apart(
 
 
 def _fitted(gradient: Value, value: Value) -> Value:
-    """`gradient` in the shape and dtype of `value`: summed where that was broadcast, and spread where it was reduced."""
+    """`gradient` in the shape and dtype of `value`: summed where that was broadcast, and spread where reduced."""
     rank = max(gradient.ndim, value.ndim)
     gradient, shape = with_rank(gradient, rank), (1,) * (rank - value.ndim) + value.shape
     summed = reduce("sum", gradient, [axis for axis in range(rank) if shape[axis] == 1])

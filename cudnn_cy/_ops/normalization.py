@@ -70,9 +70,12 @@ def _running(name: str, x: Value, mean: object, variance: object, needed_if: str
     return found
 
 
-def _scale_and_bias(x: Value, weight: Value | None, bias: Value | None, shape: Shape) -> tuple[Value, Value]:
-    """Of one dtype: that of `x`, or its accumulator."""
-    is_narrow = all(value.dtype == x.dtype for value in (weight, bias) if value is not None) and bool(weight or bias)
+def _scale_and_bias(
+    x: Value, weight: Value | None, bias: Value | None, shape: Shape, narrow: bool = True
+) -> tuple[Value, Value]:
+    """Of one dtype: that of `x`, or its accumulator. If neither is given, `narrow` says which is faster."""
+    given = [value.dtype for value in (weight, bias) if value is not None]
+    is_narrow = set(given) == {x.dtype} if given else narrow
     dtype = x.dtype if is_narrow else promotion.accumulator(x.dtype)
     return (
         views.full(shape, 1, dtype) if weight is None else cast(weight, dtype),
@@ -123,7 +126,7 @@ def batch_norm(
     running += [_momentum(name, momentum)] if running else []
     if x.size == 0:
         return x * 1.0
-    parameters = _scale_and_bias(x, weight, bias, _channel_shape(x))
+    parameters = _scale_and_bias(x, weight, bias, _channel_shape(x), narrow=False)
     y, _, _, *new = norm(name, x, *parameters, (0, *range(2, x.ndim)), eps, running)
     _store([running_mean, running_var], new)
     return y

@@ -67,7 +67,15 @@ IMAGES = [
 
 @pytest.mark.parametrize(
     ("shape", "layout", "dtype", "other"),
-    [*IMAGES, ((70000, 8), FIRST, "float32", "float32"), ((1, 8, 3), FIRST, "float32", "float32")],
+    [
+        *IMAGES,
+        ((70000, 8), FIRST, "float32", "float32"),
+        ((1, 8, 3), FIRST, "float32", "float32"),
+        ((4, 10), FIRST, "float32", "float32"),
+        ((2, 3, 70000), FIRST, "float16", "float32"),
+        ((3, 5, 2, 3, 4), LAST, "float16", "float16"),
+        ((3, 5, 4), FIRST, "bfloat16", "float32"),
+    ],
     ids=str,
 )
 def test_batch_norm_training(run, rng, shape, layout, dtype, other):
@@ -188,6 +196,12 @@ def test_without_parameters_far_from_zero(run, rng, name):
     check(run(lambda x: PLAIN[name](dnn, x), x), PLAIN[name](F, torch.tensor(x.values)), "float32", tolerance=3e-4)
 
 
+@pytest.mark.parametrize("shape", [(4, 8, 6, 50), (4, 3, 6, 50)])
+def test_channels_last_batch_norm_far_from_zero(run, rng, shape):
+    x, call = array(rng.standard_normal(shape) + 1000, "float32", (0, 2, 3, 1)), PLAIN["batch_norm"]
+    check(run(lambda x: call(dnn, x), x), call(F, torch.tensor(x.values)), "float32", tolerance=3e-4)
+
+
 @pytest.mark.parametrize("name", ["layer_norm", "rms_norm"])
 def test_rows_of_one_element(run, rng, name):
     x = normal(rng, (6, 1), "float32")
@@ -252,8 +266,9 @@ def test_misaligned_parameters_and_broadcast_gradient(rng):
 
 
 @pytest.mark.gpu
-def test_statistics_move_once_a_call_and_not_on_an_error(rng):
-    x, statistics = image(rng, (64, 8, 20, 20), "float32", LAST), running(rng, 8, "float32")
+@pytest.mark.parametrize("layout", [FIRST, LAST])
+def test_statistics_move_once_a_call_and_not_on_an_error(rng, layout):
+    x, statistics = image(rng, (64, 8, 20, 20), "float32", layout), running(rng, 8, "float32")
     ours, theirs = [each.on_gpu() for each in statistics], [torch.tensor(each.values) for each in statistics]
     for momentum in (0.1, 0.5):
         dnn.batch_norm(x.on_gpu(), *ours, training=True, momentum=momentum)

@@ -3,28 +3,30 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from cudnn_cy import bindings as b
 from cudnn_cy._compiler import layouts, places
 from cudnn_cy._compiler.descriptions import Builder, Description, Refused
-from cudnn_cy._compiler.lowering import modes
+from cudnn_cy._compiler.lowering import batch_norm, modes
 from cudnn_cy._compiler.partition import Group
 from cudnn_cy._compiler.places import INDEX_LIMIT, Order, Place
 from cudnn_cy._compiler.schedule import Schedule, lowers
-from cudnn_cy._ir import norm_relu, normalization, views
+from cudnn_cy._ir import norm_relu, normalization, promotion, views
 from cudnn_cy._ir.graph import Node, Shape, Value
 from cudnn_cy._ir.norm_relu import NORM_RELU, NORM_RELU_BACKWARD, SIGN_BITS
 from cudnn_cy._ir.normalization import NORM, NORM_BACKWARD
 from cudnn_cy._ir.pointwise import cast, pointwise
+from cudnn_cy._ir.reduction import reduce
 
 Mode = b.BackendNormMode
 RANK = 4
+_MODES = {"batch": Mode.BATCH_NORM, "instance": Mode.INSTANCE_NORM, "layer": Mode.LAYER_NORM, "rms": Mode.RMS_NORM}
 _CHANNELS_LAST = places.channels_last(RANK)
 _ENGINE_TYPES = ("float16", "bfloat16", "float32")
-# From this many elements on, an instance norm is faster in several steps than in cuDNN's one.
-LARGE_INSTANCE_NORM = 2**22
+# From this many elements on, a faster kernel is worth further steps.
+LARGE = 2**22
 
 for _primitive in (NORM_BACKWARD, NORM_RELU_BACKWARD):
     layouts.RULES[_primitive] = lambda node, operands: operands[-4].order  # that of x
@@ -35,10 +37,10 @@ class _Graph:
 
     def __init__(self, schedule: Schedule, node: Node, x: Value) -> None:
         kind = node.name.removeprefix("relu_").split("_")[0]
-        if x.dtype not in _ENGINE_TYPES or x.size >= INDEX_LIMIT or kind == "group":
+        if x.dtype not in _ENGINE_TYPES or x.size >= INDEX_LIMIT or kind not in _MODES:
             raise Refused("no norm engine takes it")
         self.schedule, self.node, self.builder = schedule, node, Builder()
-        self.mode = Mode[f"{kind.upper()}_NORM"]
+        self.mode = _MODES[kind]
         self.needed = set(schedule.uses.escaping([node]))
         self.results: dict[Value, Place] = {}
         self.is_channels_last = self.mode == Mode.BATCH_NORM and _is_channels_last(schedule.places[x])
@@ -74,12 +76,10 @@ class _Graph:
 
     def add(self, replaced: Sequence[tuple[Value, Value]] = ()) -> None:
         """`replaced` pairs operands with the results that may be written over them."""
-        known = self.schedule.places
-        buffers = [known[value].buffer for value in self.node.inputs]
         pairs = [
-            (self._seen(known[old]), self.results[new].buffer)
+            (self._seen(self.schedule.places[old]), self.results[new].buffer)
             for old, new in replaced
-            if buffers.count(known[old].buffer) == 1
+            if batch_norm.replaceable(self.schedule, self.node, old)
         ]
         self.schedule.backend([self.node], self.builder, self.results, specialized=True, replaced=pairs)
 
@@ -164,12 +164,44 @@ def _by_row_statistics(schedule: Schedule, node: Node) -> None:
     """A group or instance norm: a layer norm finds the statistics, and one pointwise step applies them."""
     (x, scale, bias), axes, eps = node.inputs, node.params["axes"], node.params["eps"]
     row = (1,) * axes[0] + x.shape[axes[0] :]
-    _, mean, inverse = normalization.norm("layer_norm", x, *(views.full(row, n, x.dtype) for n in (1, 0)), axes, eps)
+    ones, zeros = views.full(row, 1, x.dtype), views.full(row, 0, x.dtype)
+    _, mean, inverse = normalization.norm("layer_norm", x, ones, zeros, axes, eps)
     factor = inverse * scale
     shift = bias - mean * factor
     # Computed first, so that they are not fused with the large step, which could not broadcast their operands.
     schedule.compute([mean, inverse, factor, shift])
     schedule.replace(node, cast(x * factor + shift, x.dtype), mean, inverse)
+
+
+def _by_channel_sums(schedule: Schedule, node: Node) -> None:
+    """A group norm's gradient: that of an instance norm finds the sums over each channel of each sample."""
+    dy, x, scale, mean, inverse = node.inputs
+    channels = (*x.shape[:-1], 1)
+    count, ones = math.prod(channels), views.full(channels, 1, mean.dtype)
+    operands = [dy, x, *(views.broadcast_to(value, channels) for value in (ones, mean, inverse))]
+    flat = [views.reshape(value, (1, count, value.shape[-1])) for value in operands]
+    _, *sums = NORM_BACKWARD.apply(*flat, mode="instance_norm_backward", axes=(2,))
+    sums = [views.reshape(value, channels) for value in sums]
+    along, across = (reduce("mean", value * scale, [2]) * inverse / x.shape[-1] for value in sums)
+    factors = [inverse * scale, along * inverse, along * inverse * mean - across]
+    factors = [views.arrange(views.broadcast_to(value, channels), range(x.ndim)) for value in factors]
+    schedule.compute([*sums, *factors])
+    dx = cast(dy * factors[0] - x * factors[1] + factors[2], x.dtype)
+    schedule.replace(node, dx, *(cast(reduce("sum", value, [0]), scale.dtype) for value in sums))
+
+
+def _by_first_route(schedule: Schedule, node: Node, x: Value, scale: Value, engine: Callable[[_Graph], None]) -> bool:
+    """False if cuDNN has no single call for it."""
+    routes: list[Callable[[], None]] = [lambda: engine(_Graph(schedule, node, x))]
+    if node.name.startswith("batch_norm"):
+        needs_casts = scale.dtype != promotion.accumulator(x.dtype)
+        is_better = not _is_channels_last(schedule.places[x]) and (x.size >= LARGE or not needs_casts)
+        routes.insert(0 if is_better else 1, lambda: batch_norm.lower(schedule, node))
+    for route in routes:
+        with suppress(Refused):
+            route()
+            return True
+    return False
 
 
 @lowers(NORM)
@@ -178,22 +210,31 @@ def _forward(schedule: Schedule, group: Group) -> None:
     x = node.inputs[0]
     if _with_running_apart(schedule, node, node.inputs):
         return None
-    is_large_instance_norm = node.name == "instance_norm" and x.size >= LARGE_INSTANCE_NORM
+    is_large_instance_norm = node.name == "instance_norm" and x.size >= LARGE
     if x.dtype in _ENGINE_TYPES and (node.name == "group_norm" or is_large_instance_norm):
         return _by_row_statistics(schedule, node)
-    with suppress(Refused):
-        graph = _Graph(schedule, node, x)
-        return graph.add(_add_forward(graph, node.inputs, graph.write(node.output)))
+
+    def engine(graph: _Graph) -> None:
+        graph.add(_add_forward(graph, node.inputs, graph.write(node.output)))
+
+    if _by_first_route(schedule, node, x, node.inputs[1], engine):
+        return None
     return schedule.replace(node, *normalization.composed(*node.inputs, **node.params))
 
 
 @lowers(NORM_BACKWARD)
 def _backward(schedule: Schedule, group: Group) -> None:
     node = group.last
-    with suppress(Refused):
-        graph = _Graph(schedule, node, node.inputs[1])
+    x = node.inputs[1]
+    if node.name == "group_norm_backward" and x.dtype in _ENGINE_TYPES and x.shape[-1] > 1:
+        return _by_channel_sums(schedule, node)
+
+    def engine(graph: _Graph) -> None:
         _add_backward(graph, graph.read(node.inputs[0]))
-        return graph.add()
+        graph.add()
+
+    if _by_first_route(schedule, node, x, node.inputs[2], engine):
+        return None
     return schedule.replace(node, *normalization.composed_backward(*node.inputs, **node.params))
 
 
