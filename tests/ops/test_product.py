@@ -74,3 +74,10 @@ def test_blending_into_out(rng, dtype, beta):
     out = before.on_gpu()
     assert dnn.matmul(a.on_gpu(), b.on_gpu(), alpha=0.5, beta=beta, out=out) is out
     check(fetch(out), a.values @ b.values / 2 + (beta * before.values if beta else 0), dtype)
+
+
+def test_selecting_rows_of_a_widened_product(run, rng):
+    a, b = normal(rng, (2, 4, 20, 64), "float16"), normal(rng, (2, 4, 64, 6), "float16")
+    rows = array(np.arange(20)[:, None] < 8, "bool")
+    actual = run(lambda a, b, rows: dnn.where(rows, (a @ b).to("float32"), 0), a, b, rows)
+    check(actual, np.where(rows.values, a.values @ b.values, 0), "float32", tolerance=2e-3)

@@ -64,7 +64,11 @@ def add_nodes(
     """`tensors` has the operands and gains the nodes' values. `results` are in the shape that cuDNN is shown."""
     writer = _Writer(builder, max(tensors.values(), key=lambda tensor: math.prod(_shape(tensor))), order)
     for node in nodes:
-        y = node.output
+        y, first = node.output, tensors[node.inputs[0]]
+        is_wide = first.get("is_virtual") and first.get("data_type") == b.DataType.FLOAT
+        if node.name == "cast" and y.dtype == "float32" and is_wide and y not in results:
+            tensors[y] = first  # an IDENTITY of a product that has another reader can give zeros
+            continue
         inner = y.dtype if node.name == "cast" else "float32"  # only a cast asks for rounding
         term = _term(node, *(tensors[value] for value in node.inputs))
         if y.dtype in _LARGEST and (y in results or node.name == "cast"):
