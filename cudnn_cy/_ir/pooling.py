@@ -41,6 +41,8 @@ class Windows(NamedTuple):
 # The mode is max_pool or avg_pool, with _backward after it for the second. An average counts what lies outside the
 # array as zeros if `padded`, and otherwise not at all. Only the gradient of a maximum takes x and y after dy.
 POOL = Primitive("pool", lambda x, windows, mode, padded: [(x.shape[:2] + windows.counts, x.dtype)])
+# A maximum that may give the lowest finite number in place of -inf.
+FINITE_MAX_POOL = Primitive("finite_max_pool", POOL.shape_rule)
 POOL_BACKWARD = Primitive("pool_backward", lambda dy, *_, shape, windows, mode, padded: [(shape, dy.dtype)])
 
 
@@ -48,7 +50,12 @@ def max_pool(x: Value, windows: Windows) -> Value:
     return POOL(x, windows=windows, mode="max_pool", padded=False)
 
 
-def avg_pool(x: Value, windows: Windows, padded: bool = True) -> Value:
+def finite_max_pool(x: Value, windows: Windows) -> Value:
+    return FINITE_MAX_POOL(x, windows=windows, mode="max_pool", padded=False)
+
+
+def avg_pool(x: Value, windows: Windows, padded: bool) -> Value:
+    """If `padded`, no window may reach further past the end than the padding."""
     return POOL(x, windows=windows, mode="avg_pool", padded=padded)
 
 
@@ -102,9 +109,9 @@ def _flat_positions(windows: Windows, extent: Shape) -> Value:
 def max_positions(x: Value, y: Value, windows: Windows) -> Value:
     """Where in its channel each maximum lies, as a float: the first of equals, but the last NaN, as in PyTorch."""
     elements, positions = unfold(x, windows, -math.inf), _flat_positions(windows, x.shape[2:])
-    merit = where(pointwise("eq", elements, _spread(y, windows)), -positions, -math.prod(x.shape[2:]))
-    best = max_pool(where(pointwise("ne", elements, elements), positions + 1, merit), windows.side_by_side())
-    return where(pointwise("gt", best, 0), best - 1, -best)
+    merit = where(pointwise("ge", elements, _spread(y, windows)), -positions, -math.prod(x.shape[2:]))
+    best = finite_max_pool(where(pointwise("ne", elements, elements), positions + 1, merit), windows.side_by_side())
+    return pointwise("floor", where(pointwise("gt", best, 0), best - 1, -best))  # which ends the gradient
 
 
 def _divisors(shape: Shape, windows: Windows, padded: bool, dtype: str) -> Value | int:

@@ -46,9 +46,9 @@ def _extended(x: Value, axis: int, before: int, after: int, mode: str) -> Value:
 def pad(
     input: Value, pad: Sequence[int], mode: str = "constant", value: float | None = None, *, out: Value | None = None
 ) -> Value:
-    """`pad` is what to add before and after the last dimension, then the one before it, and so on. Negative amounts crop.
+    """`pad` is what to add before and after the last dimension, then the one before it, and so on.
 
-    `mode` is constant, reflect, replicate or circular.
+    Negative amounts crop. `mode` is constant, reflect, replicate or circular.
     """
     x, amounts = checks.array("pad", "input", input), checks.integers("pad", "pad", pad)
     checks.choice("pad", "mode", mode, ("constant", "reflect", "replicate", "circular"))

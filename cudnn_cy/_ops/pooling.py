@@ -95,16 +95,15 @@ def _max_pool(rank: int) -> Callable[..., Any]:
 
 
 def _average(x: Value, windows: Windows, count_include_pad: bool, divisor: int | None) -> Value:
-    extent, volume = x.shape[2:], math.prod(windows.size)
     if divisor is None and not (count_include_pad and any(windows.padding)):
         return pooling.avg_pool(x, windows, padded=False)
     # What ceil_mode adds after the padding is never counted.
-    divisors = pooling.elements_within(windows, extent, windows.padding) if divisor is None else np.array(divisor)
-    if (divisors == volume).all():
-        return pooling.avg_pool(x, windows)
-    return cast(
-        pooling.avg_pool(x, windows) * tables.table([[volume / divisors]], promotion.accumulator(x.dtype)), x.dtype
-    )
+    with_padding = pooling.elements_within(windows, x.shape[2:], windows.padding)
+    if (with_padding == math.prod(windows.size)).all() and divisor in (None, math.prod(windows.size)):
+        return pooling.avg_pool(x, windows, padded=True)
+    factors = pooling.elements_within(windows, x.shape[2:], (0,) * len(windows.size)) / (divisor or with_padding)
+    mean = pooling.avg_pool(x, windows, padded=False)
+    return cast(mean * tables.table(factors, promotion.accumulator(x.dtype)), x.dtype)
 
 
 def _avg_pool(rank: int) -> Callable[..., Any]:

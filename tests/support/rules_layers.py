@@ -42,6 +42,7 @@ def _each_window(windows, extent):
 
 
 @rule("pool")
+@rule("finite_max_pool")
 def _(x, windows, mode, padded):
     y = np.empty(x.shape[:2] + windows.counts)
     for at, members in _each_window(windows, x.shape[2:]):

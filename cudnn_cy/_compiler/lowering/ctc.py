@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from contextlib import suppress
 
+import numpy as np
+
 from cudnn_cy import bindings as b
 from cudnn_cy._compiler import fixed, places
 from cudnn_cy._compiler.descriptions import Refused
 from cudnn_cy._compiler.partition import Group
 from cudnn_cy._compiler.schedule import Schedule, lowers
-from cudnn_cy._ir import ctc
+from cudnn_cy._ir import ctc, tables
 from cudnn_cy._ir.graph import Value
 from cudnn_cy._ir.pointwise import cast, pointwise, where
 from cudnn_cy._ir.reduction import reduce
@@ -18,6 +20,7 @@ from cudnn_cy._ir.views import cat, narrow, reshape
 from cudnn_cy._runtime import layer_steps
 
 _LONGEST = 255  # labels of one sequence, for the deterministic algorithm
+_FLOOR = -80.0  # of a log probability: cuDNN takes its exponential, and gives inf and NaN if that underflows
 
 
 @lowers(ctc.CTC)
@@ -41,7 +44,7 @@ def _concatenated(labels: Value, lengths: Value) -> Value:
 def through_packed(
     x: Value, labels: Value, input_lengths: Value, label_lengths: Value, blank: int
 ) -> tuple[Value, Value]:
-    """Undoes cuDNN's softmax, and gives an infinite loss to labels that do not fit their input, where cuDNN gives 0."""
+    """Undoes cuDNN's softmax. It also mends the 0 that cuDNN gives for no labels, and for more than fit the input."""
     classes, longest = x.shape[2], labels.shape[1]
 
     def rotated(scores: Value, by: int) -> Value:
@@ -53,12 +56,16 @@ def through_packed(
     labels = where(pointwise("lt", labels, blank), labels + (classes - blank), labels - blank) if blank else labels
     sizes = [label_lengths, pointwise("maximum", input_lengths, 1)]
     integers = [cast(value, "int32") for value in (_concatenated(labels, label_lengths), *sizes)]
-    loss, gradient = ctc.PACKED_CTC.apply(rotated(x, blank), *integers, longest=longest)
-
     total = ctc.log_sum_exp(x, 2)
-    loss -= reshape(reduce("sum", where(ctc.is_within(x, input_lengths), total, 0), [0]), loss.shape)
-    loss = where(fits, where(pointwise("eq", input_lengths, 0), 0, loss), math.inf)
-    return loss, rotated(gradient, classes - blank) + pointwise("exp", x) - pointwise("exp", x - total)
+    scores = pointwise("maximum", x - total, _FLOOR)
+    loss, gradient = ctc.PACKED_CTC.apply(rotated(scores, blank), *integers, longest=longest)
+
+    is_empty = pointwise("eq", label_lengths, 0)
+    rest = where(ctc.is_within(x, input_lengths), where(is_empty, narrow(x, 2, blank, 1), total), 0)
+    loss = where(is_empty, 0, loss) - reshape(reduce("sum", rest, [0]), loss.shape)
+    is_blank = tables.along(np.arange(classes) == blank, 2, 3, x.dtype)
+    occupancy = where(is_empty, is_blank, pointwise("exp", x - total) - rotated(gradient, classes - blank))
+    return where(fits, loss, math.inf), pointwise("exp", x) - occupancy
 
 
 @lowers(ctc.PACKED_CTC)

@@ -47,7 +47,7 @@ def _order_of_use(schedule: Schedule, mask: Value) -> Order:
         for value in reader.inputs:
             if value.shape == mask.shape and value in schedule.places:
                 return schedule.places[value].order
-    is_image = schedule.prefers_channels_last and mask.ndim >= 4
+    is_image = schedule.strategy.channels_last and mask.ndim >= 4
     return places.channels_last(mask.ndim) if is_image else places.row_major(mask.ndim)
 
 
