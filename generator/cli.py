@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from . import overrides
+from . import overrides, releases
 from .errors import GeneratorError
 from .headers import find_headers
 
@@ -23,7 +23,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def add_commands(commands: Any) -> None:
     generate = commands.add_parser("generate", help="write the bindings for a set of cuDNN headers")
-    generate.add_argument("--headers", type=Path, metavar="DIR", help="default: those of the installed cuDNN wheel")
+    source = generate.add_mutually_exclusive_group()
+    source.add_argument("--headers", type=Path, metavar="DIR", help="default: those of the installed cuDNN wheel")
+    source.add_argument("--cudnn", metavar="VERSION", help="get the headers of 9.19 or 9.19.0.56 through pip's index")
     generate.add_argument("--out", type=Path, metavar="DIR", help="default: generated/ in a checkout")
     generate.add_argument("--check", action="store_true", help="write nothing; exit with 1 if the output is stale")
     generate.set_defaults(command=_generate)
@@ -49,7 +51,8 @@ def _generate(arguments: argparse.Namespace) -> int:
     from .render import render
 
     folder = arguments.out or _checkout() / "generated"
-    bindings = bind(parse(find_headers(arguments.headers)), overrides.load())
+    headers = find_headers(arguments.headers if arguments.cudnn is None else releases.headers_of(arguments.cudnn))
+    bindings = bind(parse(headers), overrides.load())
     files = render(bindings)
     for warning in bindings.warnings:
         print(f"warning: {warning}", file=sys.stderr)
