@@ -7,6 +7,7 @@ import numpy as np
 from cudnn_cy._core import array as core
 from cudnn_cy._core import host, views
 from cudnn_cy._ir import leaves
+from cudnn_cy._runtime.building import Workshop
 from cudnn_cy._tracing.trace import Traced, new_tensor
 
 
@@ -22,7 +23,8 @@ def constant(array: object) -> Any:
         raise TypeError("constant: a traced tensor has no elements yet. Pass an array that the function closes over.")
     shared = core.wrap(array) if views.is_array(array) and not isinstance(array, np.ndarray) else None
     if shared is not None:
-        copy = core.from_host(core.to_host(shared), shared.dtype, shared.device)
+        with Workshop(shared.device):  # a layer's first call takes snapshots, and may be inside a capture
+            copy = core.from_host(core.to_host(shared), shared.dtype, shared.device)
         return new_tensor(leaves.constant(copy), None)
     storage, dtype = host.to_storage(array)
     numbers = host.from_storage(storage, dtype)

@@ -7,6 +7,7 @@ import weakref
 
 import numpy as np
 import pytest
+from support import running
 from support.project import run_python
 
 import cudnn_cy as dnn
@@ -300,6 +301,20 @@ def test_gradients_of_a_shared_layer_add_up_and_see_updates():
             linear.weight *= 2
             w = w * 2
     assert_close(dnn.vjp(net.eval(), x)[1](dy)[0], dy @ w @ w)
+
+
+@gpu
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_a_residual_may_be_one_convolution(dtype, layout):
+    x = running.normal(np.random.default_rng(0), (4, 16, 8, 8), dtype, layout)
+    w = running.normal(np.random.default_rng(1), (16, 16, 1, 1), dtype, layout)
+    expected = np.maximum(np.einsum("nchw,kc->nkhw", x.values, w.values[:, :, 0, 0]) + x.values, 0)
+    x, w = x.on_gpu(), w.on_gpu()
+    residual = layers.Residual(layers.Conv2d(w), activation=dnn.relu)
+    passed_twice = dnn.fuse(lambda x, skip: dnn.relu(dnn.conv2d(x, w) + skip))
+    for y in (passed_twice(x, x), residual(x), residual.eval()(x)):
+        running.check(running.fetch(y), expected, dtype)
 
 
 @gpu
