@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Mapping, Sequence
 
@@ -14,12 +13,16 @@ from cudnn_cy._compiler.partition import Group, has_engine
 from cudnn_cy._compiler.places import FULL_ALIGNMENT, INDEX_LIMIT, Order, Place
 from cudnn_cy._compiler.schedule import Schedule, lowers
 from cudnn_cy._core import dtypes
-from cudnn_cy._ir import promotion
+from cudnn_cy._ir import promotion, views
 from cudnn_cy._ir.graph import Node, Shape, Value
 from cudnn_cy._ir.pointwise import POINTWISE
 from cudnn_cy._runtime import tensor_steps
 
-ENGINE_RANK = 3  # with four axes the engine takes channels last alone, and few broadcasts
+ENGINE_RANK = (
+    3  # Beyond these the engine accepts a graph, and its launch fails: a grid has 65535 blocks along two of its axes.
+)
+LONGEST_ROW = MOST_MATRICES = 65535
+USUAL_ROW = 512
 _BINARY = {"add": "ADD", "mul": "MUL", "maximum": "MAX", "minimum": "MIN"}
 _ACTIVATIONS = {"relu": "RELU", "tanh": "TANH", "sigmoid": "SIGMOID"}
 
@@ -35,8 +38,8 @@ def _group(schedule: Schedule, group: Group) -> None:
     if has_engine(group.last) and not group.last.constant and group.last.output.size < INDEX_LIMIT:
         try:
             return _fused(schedule, nodes, dict(operands), results, order)
-        except Refused:
-            if len(nodes) > 1:
+        except Refused as refusal:
+            if len(nodes) > 1 and not isinstance(refusal, _RowTooLong):
                 half = len(nodes) // 2
                 schedule.lower_all(nodes[:half])
                 return schedule.lower_all(nodes[half:], "cuDNN has no engine for these and the steps before together")
@@ -68,57 +71,68 @@ def _fused(
         if not place.buffer.on_host and not _is_readable(place, order):
             operands[value] = schedule.dense(place.compact(), order).broadcast(shape)
 
-    def rank(spread: Value | None = None) -> int:
+    def walk(spread: Value | None = None) -> list[int]:
         strides = [place.strides for value, place in operands.items() if value is not spread]
-        return len(places.collapse(shape, [dense, *strides], order)[0])
+        return places.collapse(shape, [dense, *strides], order)[0]
+
+    def fits(sizes: Sequence[int]) -> bool:
+        if len(sizes) == ENGINE_RANK:
+            return sizes[0] <= MOST_MATRICES and sizes[-1] <= LONGEST_ROW
+        return len(sizes) < ENGINE_RANK
 
     def is_full(place: Place) -> bool:
         return not place.is_broadcast and not place.buffer.on_host
 
-    while rank() > ENGINE_RANK or not any(map(is_full, operands.values())):  # the engine sizes its work by an operand
+    while not fits(walk()) or not any(map(is_full, operands.values())):  # the engine sizes its work by an operand
         uneven = [value for value, place in operands.items() if not place.is_dense(order)]
-        worst = min(
-            uneven, key=lambda value: (rank(value), operands[value].buffer.on_host, -len(operands[value].moving_axes))
-        )
+        worst = min(uneven, key=lambda v: (len(walk(v)), operands[v].buffer.on_host, -len(operands[v].moving_axes)))
         place = operands[worst]
         if place.buffer.on_host and worst.weak:
             place = place._replace(dtype="float32")
         operands[worst] = schedule.dense(place, order)
 
-    if rank() == ENGINE_RANK:
-        _spread_vectors(schedule, operands, order)
-
     everything = [*operands.values(), *results.values()]
     sizes, strides = places.collapse(shape, [dense, *(place.strides for place in everything)], order)
+    sizes, strides = _folded(sizes, strides)
     front = ENGINE_RANK - len(sizes)
     seen = [
         place._replace(shape=(1,) * front + tuple(sizes), strides=(0,) * front + tuple(steps))
         for place, steps in zip(everything, strides[1:], strict=True)
     ]
     builder = Builder()
-    tensors = {value: builder.read(modes.as_float(place)) for value, place in zip(operands, seen, strict=False)}
+    read = [modes.as_float(_without_vectors(schedule, place)) for place in seen[: len(operands)]]
+    tensors = {value: builder.read(place) for value, place in zip(operands, read, strict=True)}
     written = dict(zip(results, seen[len(operands) :], strict=True))
     modes.add_nodes(builder, nodes, tensors, written, places.row_major(ENGINE_RANK))
     schedule.backend(nodes, builder, results, specialized=False, elementwise=list(builder.bound.values()))
 
 
-def _spread_vectors(schedule: Schedule, operands: dict[Value, Place], order: Order) -> None:
+class _RowTooLong(Refused):
+    """No smaller group would fare better."""
+
+
+def _folded(sizes: list[int], strides: list[list[int]]) -> tuple[list[int], list[list[int]]]:
+    """The same walk with a long last axis made into two: the engine works in tiles of many short rows."""
+    if not sizes or len(sizes) == ENGINE_RANK or sizes[-1] <= (8 * USUAL_ROW if len(sizes) == 1 else LONGEST_ROW):
+        return sizes, strides
+    *outer, length = sizes
+    divisors = [n for n in range(8, 64 * USUAL_ROW) if length % n == 0] if length % USUAL_ROW else [USUAL_ROW]
+    if not divisors or math.prod(outer) > MOST_MATRICES:
+        if length <= LONGEST_ROW:
+            return sizes, strides
+        if outer:
+            raise _RowTooLong
+        divisors = [1]
+    row = min(divisors, key=lambda n: abs(math.log2(n / USUAL_ROW)) + 3 * bool(n % 8))  # eights load at once
+    return [*outer, length // row, row], [[*steps[:-1], steps[-1] * row, steps[-1]] for steps in strides]
+
+
+def _without_vectors(schedule: Schedule, place: Place) -> Place:
     """Of three axes, the engine broadcasts along one or all. Along two it accepts the operand, and reads beyond it."""
-    shape = next(iter(operands.values())).shape
-    axes = [axis for axis in order if shape[axis] != 1]
-    strides = [places.dense_strides(shape, order), *(place.strides for place in operands.values())]
-    runs = [axes[:1]]
-    for outer, inner in itertools.pairwise(axes):
-        if all(own[outer] == own[inner] * shape[inner] for own in strides):
-            runs[-1].append(inner)
-        else:
-            runs.append([inner])
-    for value, place in operands.items():
-        still = [run for run in runs if not place.strides[run[0]]]
-        if len(still) == 2:
-            longest = max(still, key=lambda run: math.prod(shape[axis] for axis in run))
-            thin = place._replace(shape=tuple(1 if axis in longest else size for axis, size in enumerate(shape)))
-            operands[value] = schedule.dense(thin, order).broadcast(shape)
+    if 1 in place.shape or len(place.moving_axes) != 1:
+        return place
+    longest = max((axis for axis in range(ENGINE_RANK) if not place.strides[axis]), key=place.shape.__getitem__)
+    return schedule.dense(place._replace(shape=views.with_axis(place.shape, longest, 1))).broadcast(place.shape)
 
 
 def _is_readable(place: Place, order: Order) -> bool:
