@@ -18,9 +18,8 @@ from cudnn_cy._ir.graph import Node, Shape, Value
 from cudnn_cy._ir.pointwise import POINTWISE
 from cudnn_cy._runtime import tensor_steps
 
-ENGINE_RANK = (
-    3  # Beyond these the engine accepts a graph, and its launch fails: a grid has 65535 blocks along two of its axes.
-)
+ENGINE_RANK = 3  # with four axes the engine takes channels last alone, and few broadcasts
+# Beyond these the engine accepts a graph, and its launch fails: a grid has 65535 blocks along two of its axes.
 LONGEST_ROW = MOST_MATRICES = 65535
 USUAL_ROW = 512
 _BINARY = {"add": "ADD", "mul": "MUL", "maximum": "MAX", "minimum": "MIN"}
