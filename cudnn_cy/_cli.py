@@ -10,5 +10,22 @@ from cudnn_cy._codegen import cli as codegen
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="cudnn-cy", description="cuDNN 9 for Python and Cython.")
     parser.add_argument("--version", action="version", version=f"cudnn-cy {__version__}")
-    codegen.add_commands(parser.add_subparsers(required=True, metavar="COMMAND"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    codegen.add_commands(commands)
+    cache = commands.add_parser("cache", help="list the compiled kernels and tuned choices on disk")
+    cache.add_argument("--clear", action="store_true", help="remove them first")
+    cache.set_defaults(command=_cache)
     return codegen.run(parser.parse_args(argv))
+
+
+def _cache(arguments: argparse.Namespace) -> int:
+    from cudnn_cy._compiler import disk
+
+    if arguments.clear:
+        disk.clear()
+    entries = disk.entries()
+    for entry in entries:
+        print(f"{entry.kind:<9}{entry.size:>10}  {entry.label}")
+    total = f"{disk.directory()}: {len(entries)} entries, {sum(entry.size for entry in entries)} bytes"
+    print(total if disk.directory() else "The disk cache is off.")
+    return codegen.SUCCESS

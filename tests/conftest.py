@@ -2,6 +2,8 @@
 
 import functools
 import os
+import shutil
+import tempfile
 
 import pytest
 
@@ -25,6 +27,13 @@ def missing_driver():
     if driver.is_loadable():
         return None
     return "needs a CUDA driver, or NVIDIA's stub of it as libcuda.so.1 on LD_LIBRARY_PATH"
+
+
+def pytest_configure(config):
+    # One new disk cache for the run, which its workers and their child processes inherit.
+    if not hasattr(config, "workerinput"):
+        os.environ["CUDNN_CY_CACHE_DIR"] = folder = tempfile.mkdtemp(prefix="cudnn-cy-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 
 def pytest_runtest_setup(item):

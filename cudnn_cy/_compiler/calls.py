@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar
 
 from cudnn_cy import bindings as b
-from cudnn_cy._compiler import cache
-from cudnn_cy._compiler.engines import Choice
+from cudnn_cy._compiler import cache, disk
+from cudnn_cy._compiler.engines import Built, Choice
 from cudnn_cy._compiler.places import Buffer, Place
 from cudnn_cy._compiler.target import Target
 from cudnn_cy._core import nvrtc
@@ -75,6 +75,7 @@ class BackendCall(Call):
     choice: Choice
     bound: dict[int, Place]
     specialized: bool  # a pattern that cuDNN has engines of its own for
+    built: Built | None = None
 
     @property
     def engine(self) -> int | None:
@@ -89,17 +90,17 @@ class BackendCall(Call):
     @property
     def is_slow_to_build(self) -> bool:
         candidate = self.choice.candidate
-        return self.choice.plan is None and candidate is not None and candidate.compiled_at_run_time
+        return self.choice.built is None and candidate is not None and candidate.compiled_at_run_time
 
     def build(self, target: Target) -> bool:
-        built = self.choice.build()
-        self.scratch.size = self.choice.workspace
-        return built
+        self.built = self.choice.built if self.choice.build() else None
+        self.scratch.size = self.built.workspace if self.built else 0
+        return self.built is not None
 
     def link(self, locate: Locate, target: Target) -> steps.Step:
-        assert self.choice.plan is not None
+        assert self.built is not None
         addresses = [*map(locate, self.bound.values()), locate(self.workspace)]
-        return steps.BackendStep(self.choice.plan, self.choice.plan_lock, list(self.bound), addresses)
+        return steps.BackendStep(self.built.plan, self.built.lock, list(self.bound), addresses)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -149,9 +150,16 @@ class KernelCall(Call):
         return True
 
     def build(self, target: Target) -> bool:
-        key = (self.source, target.capability)
-        self._cubin = cache.cached(key, lambda: nvrtc.compile_cubin(*key))
+        self._cubin = cache.cached((self.source, target.capability), lambda: self._compile(target))
         return True
+
+    def _compile(self, target: Target) -> bytes:
+        key = ("kernel", self.source, target.identity)
+        cubin = disk.load(key)
+        if cubin is None:
+            cubin = nvrtc.compile_cubin(self.source, target.capability)
+            disk.store(key, "kernel", f"{' + '.join(self.operations)[:80]} on {target.name}", cubin)
+        return cubin
 
     def link(self, locate: Locate, target: Target) -> steps.Step:
         self.build(target)

@@ -79,11 +79,14 @@ class Builder:
     def virtual(self, shape: Shape, dtype: str | b.DataType = "float32", order: Order | None = None) -> Description:
         return self._tensor(dtype, shape, dense_strides(shape, order), FULL_ALIGNMENT, is_virtual=True)
 
-    def read(self, place: Place, order: Order | None = None) -> Description:
-        """An array, or a number that is passed by value: in float32, unless its place says float64 or int32."""
+    def read(self, place: Place, order: Order | None = None, apart: bool = False) -> Description:
+        """An array, or a number that is passed by value: in float32, unless its place says float64 or int32.
+
+        With `apart` it is a tensor of its own, even if the graph already reads that place.
+        """
         place = place.compact()
         order = row_major(len(place.shape)) if order is None else order
-        if (place, order) not in self._tensors:
+        if apart or (place, order) not in self._tensors:
             strides, by_value = tidy_strides(place.shape, place.strides, order), place.buffer.on_host or None
             tensor = self._tensor(place.dtype, place.shape, strides, place.alignment, is_by_value=by_value)
             self._tensors[place, order] = tensor
@@ -127,6 +130,24 @@ class Builder:
             byte_alignment=alignment,
             **flags,
         )
+
+
+def topology(value: Any) -> Any:
+    """A graph without its sizes: of each tensor it keeps which axes have size 1, and the order of the strides."""
+    if isinstance(value, Description) and value.kind == "Tensor":
+        shape, strides = value.get("dimensions"), value.get("strides")
+        order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
+        rest = tuple(item for item in value.attributes if item[0] not in ("dimensions", "strides"))
+        return tuple(size == 1 for size in shape), tuple(order), rest
+    return tuple(map(topology, value)) if isinstance(value, tuple) else value
+
+
+def summary(graph: Graph) -> str:
+    """A few words by which a person can tell graphs apart."""
+    names = [op.get("pw_descriptor").get("mode").name if op.get("pw_descriptor") else op.kind for op in graph]
+    first = next(v for _, v in graph[0].attributes if isinstance(v, Description) and v.kind == "Tensor")
+    shown = " + ".join(name.removeprefix("Operation") for name in names[:6]) + " + ..." * (len(names) > 6)
+    return f"{shown} of {first.get('data_type').name}{list(first.get('dimensions'))}"
 
 
 def build(graph: Graph, **attributes: Any) -> b.backend.OperationGraph:

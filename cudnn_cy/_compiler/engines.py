@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, NamedTuple
 
 from cudnn_cy import bindings as b
-from cudnn_cy._compiler import cache, descriptions
+from cudnn_cy._compiler import cache, descriptions, disk
 from cudnn_cy._compiler.descriptions import Description, Graph, Refused
 from cudnn_cy._compiler.policy import Policy
 from cudnn_cy._compiler.target import Target
@@ -19,27 +22,42 @@ Note = b.BackendNumericalNote
 _PRODUCTS = ("OperationConvolution", "OperationMatmul")
 # These lose digits that the dtype has, or spread one NaN over a whole image.
 _INEXACT = {Note.REDUCED_PRECISION_REDUCTION, Note.FFT, Note.WINOGRAD_TILE_6x6, Note.WINOGRAD_TILE_13x13}
+_TUNING_MODES = (b.BackendHeurMode.A, b.BackendHeurMode.B, b.BackendHeurMode.FALLBACK)
+# How many engine configurations autotuning times. Each of the second kind must be compiled first.
+MOST_PRECOMPILED, MOST_COMPILED = 16, 4
 
 
 @dataclass
 class Candidate:
-    config: b.backend.EngineConfig
+    config: b.backend.EngineConfig | None  # None if its plan comes from the disk
     index: int
-    notes: frozenset[b.BackendNumericalNote]
     compiled_at_run_time: bool
+    notes: frozenset[b.BackendNumericalNote] = frozenset()
 
     @staticmethod
     def of(config: b.backend.EngineConfig) -> Candidate:
         engine = config.engine
         at_run_time = b.BackendBehaviorNote.RUNTIME_COMPILATION in engine.behavior_note
-        return Candidate(config, engine.global_index, frozenset(engine.numerical_note), at_run_time)
+        return Candidate(config, engine.global_index, at_run_time, frozenset(engine.numerical_note))
 
     @cached_property
     def workspace(self) -> int:
         try:
-            return self.config.workspace_size
+            return self.config.workspace_size if self.config else 0
         except b.CudnnError:  # older releases tell only of a built plan
             return 0
+
+    @cached_property
+    def identity(self) -> str:
+        knobs = sorted((int(k.knob_type), k.knob_value) for k in self.config.knob_choices) if self.config else []
+        return f"{self.index} {knobs}"
+
+
+class Built(NamedTuple):
+    candidate: Candidate
+    plan: b.backend.ExecutionPlan
+    lock: PlanLock
+    workspace: int
 
 
 class Choice:
@@ -47,42 +65,92 @@ class Choice:
 
     def __init__(self, graph: Graph, policy: Policy, target: Target) -> None:
         self.graph, self.policy, self.target = graph, policy, target
-        self.plan: b.backend.ExecutionPlan | None = None
-        self.plan_lock = PlanLock()
-        self.workspace = 0
-        self.failure = ""
-        self._lock = threading.Lock()
-        self._objections: list[str] = []
-        self._candidates = self._search()
         self.candidate: Candidate | None = None
-        self._advance()
+        self.built: Built | None = None
+        self.is_tuned = False
+        self.failure = ""
+        self._lock = threading.RLock()
+        self._objections: list[str] = []
+        self._kernels: b.backend.KernelCache | None = None
+        self._candidates = self._search((b.BackendHeurMode.A, b.BackendHeurMode.FALLBACK))
+        self._key = ("plan", graph, policy, target.identity)
+        if target.device is None or not self._restore():
+            self.candidate = next(self._candidates, None)
+
+    @property
+    def workspace(self) -> int:
+        return self.built.workspace if self.built else self.candidate.workspace if self.candidate else 0
 
     def build(self) -> bool:
         """Makes the plan, which may compile for a second. False if no engine is left."""
         with self._lock:
-            while self.plan is None and self.candidate is not None:
-                try:
-                    plan = b.backend.ExecutionPlan(
-                        engine_config=self.candidate.config, **self.target.graph_attributes()
-                    )
-                    workspace = plan.finalize().workspace_size
-                except MemoryError:
-                    raise
-                except b.CudnnError as error:
-                    self._objections.append(f"engine {self.candidate.index} failed to build: {error}")
+            while self.built is None and self.candidate is not None:
+                if built := self.attempt(self.candidate):
+                    self.adopt(built)
                 else:
-                    if self._fits(workspace):
-                        self.plan, self.workspace = plan, workspace
-                        break
-                self._advance()
-            return self.plan is not None
+                    self.candidate = next(self._candidates, None)
+            return self.built is not None
+
+    def attempt(self, candidate: Candidate) -> Built | None:
+        if self.built and self.built.candidate.identity == candidate.identity:
+            return self.built
+        shared = {"kernel_cache": self._kernels} if self._kernels else {}
+        return self._finalized(candidate, engine_config=candidate.config, **shared)
+
+    def adopt(self, built: Built, is_tuned: bool = False) -> None:
+        """Makes `built` the choice, and keeps on disk what was slow to come by."""
+        candidate = built.candidate
+        if self.is_tuned:  # read from the disk, or tuned by another thread meanwhile
+            self.built = self.built or built
+            return
+        self.candidate, self.built, self.is_tuned = candidate, built, is_tuned
+        if candidate.config is None or not (is_tuned or candidate.compiled_at_run_time):
+            return
+        record = {"index": candidate.index, "identity": candidate.identity, "is_tuned": is_tuned, "plan": None}
+        if candidate.compiled_at_run_time:
+            with contextlib.suppress(b.CudnnError):  # not every engine can be written out
+                record["plan"] = built.plan.json_representation
+        if is_tuned or record["plan"]:
+            label = f"{descriptions.summary(self.graph)}: engine {candidate.index} on {self.target.name}"
+            disk.store(self._key, "plan", label, json.dumps(record).encode())
+
+    def rivals(self) -> list[Candidate]:
+        """What autotuning should time, starting with the heuristics' own choice."""
+        with self._lock:
+            found = {candidate.identity: candidate for candidate in self._search(_TUNING_MODES)}.values()
+        slow = [candidate for candidate in found if candidate.compiled_at_run_time][MOST_COMPILED:]
+        quick = [candidate for candidate in found if not candidate.compiled_at_run_time][MOST_PRECOMPILED:]
+        return [candidate for candidate in found if candidate not in slow + quick]
+
+    def _restore(self) -> bool:
+        payload = disk.load(self._key)
+        if payload is None:
+            return False
+        record = json.loads(payload)
+        if record["plan"]:
+            self.built = self._finalized(Candidate(None, record["index"], True), json_representation=record["plan"])
+            self.candidate = self.built.candidate if self.built else None
+        else:
+            self.candidate = next((c for c in self._search(_TUNING_MODES) if c.identity == record["identity"]), None)
+        self.is_tuned = record["is_tuned"] and self.candidate is not None
+        return self.candidate is not None
+
+    def _finalized(self, candidate: Candidate, **source: Any) -> Built | None:
+        try:
+            plan = b.backend.ExecutionPlan(**source, **self.target.graph_attributes()).finalize()
+        except MemoryError:
+            raise
+        except b.CudnnError as error:
+            self._objections.append(f"engine {candidate.index} failed to build: {error}")
+            return None
+        return Built(candidate, plan, PlanLock(), plan.workspace_size) if self._fits(plan.workspace_size) else None
 
     def reason(self) -> str:
         """Why there is no engine."""
         if self.failure or self._objections:
             return self.failure or "; ".join(list(dict.fromkeys(self._objections))[:3])
         details: Counter[str] = Counter()
-        for index in range(self._built.engine_global_count):
+        for index in range(self._operations.engine_global_count):
             try:
                 self._config(index)
             except b.CudnnError as error:
@@ -90,18 +158,14 @@ class Choice:
         common = [detail for detail, _ in details.most_common() if detail][:3]
         return "no engine accepts it" + (f" ({'; '.join(common)})" if common else "")
 
-    def _advance(self) -> None:
-        self.candidate = next(self._candidates, None)
-        self.workspace = self.candidate.workspace if self.candidate else 0
-
-    def _search(self) -> Iterator[Candidate]:
+    def _search(self, modes: Sequence[b.BackendHeurMode]) -> Iterator[Candidate]:
         try:
-            self._built = descriptions.build(self.graph, **self.target.graph_attributes())
+            self._describe()
         except b.CudnnError as error:
             self.failure = str(error)
             return
         forced = self.policy.engine if type(self.policy.engine) is int and _is_product(self.graph) else None
-        for mode in (b.BackendHeurMode.A, b.BackendHeurMode.FALLBACK):
+        for mode in modes:
             for config in self._suggestions(mode):
                 candidate = Candidate.of(config)
                 if forced in (None, candidate.index) and self._allowed(candidate, forced is not None):
@@ -115,17 +179,33 @@ class Choice:
                 if self._allowed(candidate, True):
                     yield candidate
 
+    def _describe(self) -> None:
+        if hasattr(self, "_operations"):
+            return
+        attributes = self.target.graph_attributes()
+        # A kernel for one size is a few percent faster, which is what autotuning is asked for.
+        if self.target.device is not None and not self.policy.autotune and _shares_kernels(self.graph):
+            with contextlib.suppress(b.CudnnError, TypeError, AttributeError):  # the library or the bindings are older
+                self._operations = shared = descriptions.build(self.graph, is_dynamic_shape_enabled=True, **attributes)
+                if self._suggestions(b.BackendHeurMode.A):
+                    key = ("kernels", descriptions.topology(self.graph), self.target)
+                    self._kernels = cache.cached(key, lambda: b.backend.KernelCache(operation_graph=shared).finalize())
+                    return
+        self._operations = descriptions.build(self.graph, **attributes)
+
     def _suggestions(self, mode: b.BackendHeurMode) -> list[b.backend.EngineConfig]:
         try:
             source = b.backend.EngineHeuristics(
-                operation_graph=self._built, mode=mode, **self.target.engine_attributes()
+                operation_graph=self._operations, mode=mode, **self.target.engine_attributes()
             )
             return list(source.finalize().results)
         except b.CudnnError:
             return []
 
     def _config(self, index: int) -> b.backend.EngineConfig:
-        engine = b.backend.Engine(operation_graph=self._built, global_index=index, **self.target.engine_attributes())
+        engine = b.backend.Engine(
+            operation_graph=self._operations, global_index=index, **self.target.engine_attributes()
+        )
         return b.backend.EngineConfig(engine=engine.finalize()).finalize()
 
     def _allowed(self, candidate: Candidate, forced: bool) -> bool:
@@ -163,6 +243,21 @@ def choose(graph: Graph, policy: Policy, target: Target) -> Choice:
     if choice.candidate is None:
         raise NoEngine(choice)
     return choice
+
+
+def _shares_kernels(graph: Graph) -> bool:
+    """Whether cuDNN's kernel cache may serve this graph in other sizes too.
+
+    Attention is accepted and then computed wrongly, and the pointwise engine refuses to take part.
+    """
+    first = graph[0]
+    if first.kind == "OperationNormForward":
+        return len(graph) == 1 and first.get("mode").name in ("LAYER_NORM", "RMS_NORM")
+    if first.kind != "OperationMatmul" or any(operation.kind != "OperationPointwise" for operation in graph[1:]):
+        return False
+    batch, _, depth = first.get("adesc").get("dimensions")
+    is_regular = batch == 1 and depth % 16 == 0 and first.get("cdesc").get("dimensions")[-1] % 16 == 0
+    return len(graph) > 1 and is_regular and first.get("adesc").get("strides")[-1] == 1
 
 
 def _is_product(graph: Graph) -> bool:

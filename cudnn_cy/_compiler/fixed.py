@@ -28,8 +28,11 @@ def tensor_at(place: Place, order: Order | None = None) -> b.TensorDescriptor:
     return tensor(place.dtype, place.shape, place.strides, order)
 
 
-def walked(dtype: str, sizes: Sequence[int], strides: Sequence[int]) -> b.TensorDescriptor:
-    """Of an array on axes that places.collapse gave. Where it does not move, its size is 1."""
+def walked(dtype: str, sizes: Sequence[int], strides: Sequence[int], transposes: bool = False) -> b.TensorDescriptor:
+    """Of an array on axes that places.collapse gave. Where it does not move, its size is 1.
+
+    The kernels spread their threads over the last axes. A transpose is fastest when it looks like NCHW to NHWC.
+    """
     shape = [size if stride else 1 for size, stride in zip(sizes, strides, strict=True)]
-    front = [1] * (len(shape) < 3)  # a transpose is fastest when it looks like NCHW to NHWC
+    front = [1] * ((3 if transposes else 4) - len(shape))
     return tensor(dtype, front + shape, front + list(strides))

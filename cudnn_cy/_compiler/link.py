@@ -15,10 +15,9 @@ from cudnn_cy._compiler.places import Buffer, Place
 from cudnn_cy._compiler.scalars import Derive
 from cudnn_cy._compiler.target import Target
 from cudnn_cy._ir.graph import Program
+from cudnn_cy._runtime import steps
 from cudnn_cy._runtime.building import Allocation, Workshop
 from cudnn_cy._runtime.executable import Executable
-
-ABSOLUTE, ARENA, SCALARS, FIRST_ARRAY = range(4)  # as in _runtime/steps.pxd
 
 
 def build_all(calls: Sequence[Call], target: Target) -> bool:
@@ -33,7 +32,7 @@ def build_all(calls: Sequence[Call], target: Target) -> bool:
     if len(slow) > 1:
         with ThreadPoolExecutor(min(len(slow), len(os.sched_getaffinity(0)))) as pool:
             list(pool.map(build, slow.values()))
-    return all([call.build(target) for call in calls])  # noqa: C419 - every refusal is learnt in one round
+    return all([call.build(target) for call in calls])
 
 
 def _work(call: Call) -> object:
@@ -53,26 +52,26 @@ class Linker:
     def executable(self, target: Target, workshop: Workshop, scalar_count: int, derive: Derive | None) -> Executable:
         assert target.device is not None
         self._make_constants(target, workshop)
-        steps = [call.link(self.locate, target) for call in self.calls]
+        linked = [call.link(self.locate, target) for call in self.calls]
         arrays = len(self.program.inputs) + len(self.program.outputs)
-        return Executable(target.device, steps, self.arena, arrays, scalar_count, derive, self.keep)
+        return Executable(target.device, linked, self.arena, arrays, scalar_count, derive, self.keep)
 
     def locate(self, place: Place | None) -> tuple[int, int]:
         if place is None:
-            return ABSOLUTE, 0
+            return steps.BASE_ABSOLUTE, 0
         buffer = self.homes.get(place.buffer, place.buffer)
         if buffer.kind == "literal":
             with np.errstate(over="ignore"):
                 self.keep.append(np.array([buffer.data] * 4).astype(place.dtype))
-            return ABSOLUTE, self.keep[-1].ctypes.data
+            return steps.BASE_ABSOLUTE, self.keep[-1].ctypes.data
         if buffer.kind == "scalar":
-            return SCALARS, 16 * buffer.index + (0 if place.dtype == "float64" else 8)
+            return steps.BASE_SCALARS, 16 * buffer.index + (0 if place.dtype == "float64" else 8)
         if buffer.kind in ("input", "output"):
             skipped = len(self.program.inputs) if buffer.kind == "output" else 0
-            return FIRST_ARRAY + skipped + buffer.index, place.byte_offset
+            return steps.BASE_FIRST_ARRAY + skipped + buffer.index, place.byte_offset
         if buffer in self.addresses:
-            return ABSOLUTE, self.addresses[buffer] + place.byte_offset
-        return ARENA, self.offsets[buffer] + place.byte_offset
+            return steps.BASE_ABSOLUTE, self.addresses[buffer] + place.byte_offset
+        return steps.BASE_ARENA, self.offsets[buffer] + place.byte_offset
 
     def _make_constants(self, target: Target, workshop: Workshop) -> None:
         def constants(calls: Sequence[Call]) -> list[Buffer]:
@@ -87,8 +86,8 @@ class Linker:
             inner = {place.buffer for call in self.setup for place in call.writes} - self.addresses.keys()
             offsets, size = memory.assign_offsets(self.setup, inner)
             self.offsets |= offsets
-            steps = [call.link(self.locate, target) for call in self.setup]
-            setup = Executable(target.device, steps, size, 0, 0)
+            linked = [call.link(self.locate, target) for call in self.setup]
+            setup = Executable(target.device, linked, size, 0, 0)
             setup.run([], (), workshop.stream)
         workshop.finish()
         del sources

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from cudnn_cy import bindings as b
+from cudnn_cy._compiler import cache, disk, link, memory, movement, places, rewrite, scalars, tuning
 from cudnn_cy._compiler import layouts as layout_pass
-from cudnn_cy._compiler import link, memory, movement, places, rewrite, scalars
 from cudnn_cy._compiler import lowering as lowering  # importing it registers the lowerings
-from cudnn_cy._compiler.calls import Call
+from cudnn_cy._compiler.calls import BackendCall, Call
 from cudnn_cy._compiler.places import Buffer, Place
 from cudnn_cy._compiler.policy import Policy
 from cudnn_cy._compiler.report import Report, Step
-from cudnn_cy._compiler.schedule import Schedule, leaf_place
+from cudnn_cy._compiler.schedule import Schedule, Strategy, leaf_place
 from cudnn_cy._compiler.target import Target
 from cudnn_cy._ir import leaves, linear
 from cudnn_cy._ir.graph import Program, Shape
@@ -43,6 +44,7 @@ class Overlap(NamedTuple):
 class Scheduled(NamedTuple):
     calls: list[Call]
     homes: dict[Buffer, Buffer]  # the temporaries that are computed straight into an output or an input
+    inputs: list[Place]
     outputs: list[Place]
 
 
@@ -83,16 +85,37 @@ def compile_program(
     scalar_count = len(program.scalars)
     program, derive = scalars.hoist_scalars(program)
     program = rewrite.simplify(program)
-    executable = None
+
+    def scheduled_by(strategy: Strategy) -> Scheduled:
+        return schedule_program(program, layouts, policy, target, overlaps, row_major, strategy)
+
+    executable, strategy = None, usual_strategy(program)
     if target.device is None:
-        scheduled = schedule_program(program, layouts, policy, target, overlaps, row_major)
+        scheduled = scheduled_by(strategy)
         linker = link.Linker(program, scheduled.calls, scheduled.homes)
     else:
-        with Workshop(target.device) as workshop:
-            while True:  # the cache remembers an engine that failed to build, so the next round finds another route
-                scheduled = schedule_program(program, layouts, policy, target, overlaps, row_major)
-                if link.build_all(scheduled.calls, target):
-                    break
+        with Workshop(target.device) as workshop, closing(tuning.Progress()) as progress:
+
+            def built_by(strategy: Strategy) -> Scheduled:
+                while True:  # the cache remembers an engine that failed to build, so the next round goes another way
+                    scheduled = scheduled_by(strategy)
+                    if policy.autotune:
+                        tuning.tune_engines(scheduled.calls, workshop, progress)
+                    if link.build_all(scheduled.calls, target):
+                        return scheduled
+
+            def race(strategies: Sequence[Strategy]) -> int:
+                """Each rival is linked for this alone, so that no random state of the final plan is advanced."""
+                rivals = list(map(built_by, strategies))
+                linkers = [link.Linker(program, rival.calls, rival.homes) for rival in rivals]
+                executables = [each.executable(target, workshop, scalar_count, derive) for each in linkers]
+                progress.show(f"{len(rivals)} layouts and partitions")
+                scratch = tuning.Scratch(workshop, [*rivals[0].inputs, *rivals[0].outputs])
+                return tuning.fastest(workshop, executables, scratch.addresses, scalar_count)
+
+            if policy.autotune:
+                strategy = _tuned_strategy(program, strategy, scheduled_by, race, (policy, target.identity))
+            scheduled = built_by(strategy)
             linker = link.Linker(program, scheduled.calls, scheduled.homes)
             executable = linker.executable(target, workshop, scalar_count, derive)
     count = len(linker.calls)
@@ -103,6 +126,42 @@ def compile_program(
     return Compiled(tuple(place.strides for place in scheduled.outputs), executable, linker.arena, report)
 
 
+def usual_strategy(program: Program) -> Strategy:
+    is_network = sum(node.op in linear.CONVOLUTIONS for node in program.nodes()) >= CHANNELS_LAST_FROM
+    return Strategy(channels_last=is_network, padded_channels=is_network)
+
+
+def _tuned_strategy(
+    program: Program,
+    usual: Strategy,
+    scheduled_by: Callable[[Strategy], Scheduled],
+    race: Callable[[Sequence[Strategy]], int],
+    circumstances: object,
+) -> Strategy:
+    """The fastest of the usual strategy and those that differ from it in one choice, and give other steps."""
+    if any("int" in value.dtype and value.dtype != "int8" for value in program.inputs):
+        return usual  # lengths and indices cannot be made up
+    rivals: dict[str, Strategy] = {}
+    for strategy in (usual, *(usual._replace(**{name: not value}) for name, value in usual._asdict().items())):
+        steps = [
+            (c.operations, c.choice.graph if isinstance(c, BackendCall) else c.engine)
+            for c in scheduled_by(strategy).calls
+        ]
+        rivals.setdefault(repr(steps), strategy)
+    strategies, key = list(rivals.values()), ("strategy", list(rivals), circumstances)
+    if len(strategies) == 1:
+        return usual
+
+    def winner() -> int:
+        stored = disk.load(key)
+        index = race(strategies) if stored is None else int(stored)
+        if stored is None:
+            disk.store(key, "strategy", repr(strategies[index]), str(index).encode())
+        return index
+
+    return strategies[cache.cached(repr(key), winner)]
+
+
 def schedule_program(
     program: Program,
     layouts: Sequence[Layout],
@@ -110,6 +169,7 @@ def schedule_program(
     target: Target,
     overlaps: Collection[Overlap] = (),
     row_major: bool = False,
+    strategy: Strategy | None = None,
 ) -> Scheduled:
     nodes = program.nodes()
     inputs = [
@@ -123,10 +183,9 @@ def schedule_program(
     natural = layout_pass.natural_orders(nodes, known)
     orders = [places.row_major(value.ndim) if row_major else natural[value] for value in program.outputs]
     free = frozenset() if row_major else program.any_layout
-    schedule = Schedule(known, policy, target)
+    schedule = Schedule(known, policy, target, strategy or usual_strategy(program))
     schedule.wanted = {value: orders[i] for i, value in enumerate(program.outputs) if i not in free}
     schedule.wanted |= {value: inputs[slot].order for slot, value in program.stores}
-    schedule.prefers_channels_last = sum(node.op in linear.CONVOLUTIONS for node in nodes) >= CHANNELS_LAST_FROM
     schedule.compute(program.results)
 
     outputs = [
@@ -147,4 +206,4 @@ def schedule_program(
     for written, other, identical in overlaps:
         shared.setdefault(inputs[written].buffer, {})[inputs[other].buffer] = identical
     calls, homes = memory.write_in_place(memory.drop_unread(schedule.calls + deliveries), deliveries, shared)
-    return Scheduled(calls, homes, outputs)
+    return Scheduled(calls, homes, inputs, outputs)

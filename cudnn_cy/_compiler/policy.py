@@ -7,10 +7,11 @@ from cudnn_cy import bindings as b
 Algorithm = b.ConvolutionFwdAlgo | b.ConvolutionBwdDataAlgo | b.ConvolutionBwdFilterAlgo
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Policy:
     allow_tf32: bool = False
     deterministic: bool = False
+    autotune: bool = False
     workspace_limit: int | None = None  # bytes, for each step
     # Of every convolution and matmul: a backend engine's global index, or a fixed-function algorithm.
     engine: int | Algorithm | None = None

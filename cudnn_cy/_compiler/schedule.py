@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from cudnn_cy import bindings as b
 from cudnn_cy._compiler import engines, movement, places
@@ -41,14 +41,22 @@ def leaf_place(node: Node) -> Place:
     return Place(buffer, value.shape, array.strides if on_gpu else places.dense_strides(value.shape), value.dtype)
 
 
+class Strategy(NamedTuple):
+    """Choices for the whole graph, which only a measurement can settle."""
+
+    channels_last: bool = False  # for every convolution on tensor cores, whatever its operands' layout
+    compiled_epilogues: bool = True  # fuse after a convolution or matmul also where that needs a runtime engine
+    padded_channels: bool = False  # give a convolution of fewer than four input channels zeros up to four
+
+
 class Schedule:
-    def __init__(self, known: Mapping[Value, Place], policy: Policy, target: Target) -> None:
+    def __init__(self, known: Mapping[Value, Place], policy: Policy, target: Target, strategy: Strategy) -> None:
         self.places = dict(known)
         self.policy = policy
         self.target = target
         self.calls: list[Call] = []
         self.wanted: dict[Value, Order] = {}  # how results are to be returned or stored
-        self.prefers_channels_last = False
+        self.strategy = strategy
         self.uses = Uses([], [])
         self._copies: dict[tuple[Place, Order], Place] = {}
 

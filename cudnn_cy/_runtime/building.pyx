@@ -5,6 +5,9 @@ from cudnn_cy._core.array cimport ArrayBase
 from cudnn_cy._core.driver cimport cu
 from cudnn_cy._core.memory cimport upload
 
+cdef enum:
+    TIMED_RUNS = 4
+
 
 cdef class Stream:
     cdef void* handle
@@ -52,6 +55,53 @@ cdef class Workshop:
 
     def upload(self, size_t address, bytes content not None):
         upload(<void*>address, <char*>content, len(content), <void*><size_t>self.stream)
+
+    def tile(self, size_t address, size_t size, bytes pattern not None):
+        """Fills memory with repeats of `pattern`."""
+        cdef size_t done = min(size, <size_t>len(pattern))
+        cdef void* stream = <void*><size_t>self.stream
+        upload(<void*>address, <char*>pattern, done, stream)
+        while done < size:
+            driver.check(cu.MemcpyDtoDAsync(<void*>(address + done), <void*>address, min(done, size - done), stream))
+            done *= 2
+
+    def time(self, executable, addresses, scalars):
+        """The GPU's seconds for one run. It is timed as a CUDA graph, so that the host's share does not count."""
+        cdef void* stream = <void*><size_t>self.stream
+        cdef void* graph = NULL
+        cdef void* instance = NULL
+        cdef void* start = NULL
+        cdef void* end = NULL
+        cdef float milliseconds = 0
+        executable.run(addresses, scalars, self.stream)  # loads its kernels
+        try:
+            driver.check(cu.StreamBeginCapture(stream, driver.CAPTURE_MODE_RELAXED))
+            try:
+                for _ in range(TIMED_RUNS):
+                    executable.run(addresses, scalars, self.stream)
+            finally:
+                cu.StreamEndCapture(stream, &graph)
+            with nogil:
+                driver.check(cu.GraphInstantiate(&instance, graph, 0))
+                driver.check(cu.EventCreate(&start, 0))
+                driver.check(cu.EventCreate(&end, 0))
+                driver.check(cu.GraphLaunch(instance, stream))
+                driver.check(cu.EventRecord(start, stream))
+                driver.check(cu.GraphLaunch(instance, stream))
+                driver.check(cu.EventRecord(end, stream))
+                driver.check(cu.EventSynchronize(end))
+                driver.check(cu.EventElapsedTime(&milliseconds, start, end))
+        finally:
+            cu.StreamSynchronize(stream)
+            if end != NULL:
+                cu.EventDestroy(end)
+            if start != NULL:
+                cu.EventDestroy(start)
+            if instance != NULL:
+                cu.GraphExecDestroy(instance)
+            if graph != NULL:
+                cu.GraphDestroy(graph)
+        return milliseconds / 1000.0 / <int>TIMED_RUNS
 
     def finish(self):
         """Waits for the stream."""

@@ -35,6 +35,8 @@ cdef class BackendStep(Step):
     cdef void* plan
     cdef int64_t* uids
     cdef PyThread_type_lock lock
+    cdef void* pack         # the last call's variant pack, guarded by `lock`
+    cdef void** packed      # and its addresses
 
 
 cdef class KernelStep(Step):

@@ -5,6 +5,11 @@ from cudnn_cy.bindings import Descriptor, backend
 
 _Addresses: TypeAlias = Sequence[tuple[int, int]]
 
+BASE_ABSOLUTE: int
+BASE_ARENA: int
+BASE_SCALARS: int
+BASE_FIRST_ARRAY: int
+
 class Step:
     def __init__(self, addresses: _Addresses, keep: object = None) -> None: ...
 

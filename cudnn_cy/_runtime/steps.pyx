@@ -17,9 +17,10 @@ from cudnn_cy.bindings cimport capi
 from cudnn_cy.bindings.capi cimport check_status
 
 cdef enum:
-    MAX_OPERANDS = 256
     MAX_KERNEL_WORDS = 512
     MAX_KERNEL_BYTES = 8 * MAX_KERNEL_WORDS
+
+BASE_ABSOLUTE, BASE_ARENA, BASE_SCALARS, BASE_FIRST_ARRAY = ABSOLUTE, ARENA, SCALARS, FIRST_ARRAY
 
 cdef HostScalar ONE = HostScalar(1, 1), ZERO = HostScalar(0, 0)
 
@@ -33,8 +34,6 @@ cdef void* zeroed(size_t count, size_t size) except NULL:
 
 cdef class Step:
     def __init__(self, addresses, keep=None):
-        if len(addresses) > MAX_OPERANDS:
-            raise ValueError(f"a step has at most {<int>MAX_OPERANDS} operands")
         self.count = len(addresses)
         self.addresses = <Address*>zeroed(self.count, sizeof(Address))
         for index, (base, offset) in enumerate(addresses):
@@ -73,25 +72,45 @@ cdef class BackendStep(Step):
         self.uids = <int64_t*>zeroed(len(uids), sizeof(int64_t))
         for index, uid in enumerate(uids):
             self.uids[index] = uid
+        self.packed = <void**>zeroed(self.count, sizeof(void*))
 
     def __dealloc__(self):
+        if self.pack != NULL:
+            capi.cudnnBackendDestroyDescriptor(self.pack)
+        PyMem_Free(self.packed)
         PyMem_Free(self.uids)
 
     cdef int run(self, Frame* frame) except -1 nogil:
-        cdef void* pointers[MAX_OPERANDS]
-        cdef Py_ssize_t index, count = self.count - 1
-        cdef void* pack = NULL
+        cdef capi.cudnnStatus_t status = capi.CUDNN_STATUS_SUCCESS
+        cdef Py_ssize_t index
+        PyThread_acquire_lock(self.lock, WAIT_LOCK)
+        # A finalized variant pack cannot be changed, but a loop's addresses seldom change either.
+        cdef bint same = self.pack != NULL
         for index in range(self.count):
-            pointers[index] = at(self, frame, index)
-        # A finalized variant pack cannot be changed, so each call makes its own.
-        check_status(capi.cudnnBackendCreateDescriptor(capi.CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR, &pack))
-        cdef capi.cudnnStatus_t status = fill(pack, self.uids, pointers, count)
+            same &= self.packed[index] == at(self, frame, index)
+            self.packed[index] = at(self, frame, index)
+        if not same:
+            status = repack(&self.pack, self.uids, self.packed, self.count - 1)
         if status == capi.CUDNN_STATUS_SUCCESS:
-            PyThread_acquire_lock(self.lock, WAIT_LOCK)
-            status = capi.cudnnBackendExecute(frame.handle, self.plan, pack)
-            PyThread_release_lock(self.lock)
-        capi.cudnnBackendDestroyDescriptor(pack)
+            status = capi.cudnnBackendExecute(frame.handle, self.plan, self.pack)
+        PyThread_release_lock(self.lock)
         return check_status(status)
+
+
+cdef capi.cudnnStatus_t repack(void** pack, int64_t* uids, void** pointers, Py_ssize_t count) noexcept nogil:
+    """Replaces `pack`, which is NULL after a failure."""
+    cdef void* made = NULL
+    cdef capi.cudnnStatus_t status = capi.cudnnBackendCreateDescriptor(
+        capi.CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR, &made
+    )
+    if pack[0] != NULL:
+        capi.cudnnBackendDestroyDescriptor(pack[0])
+    if status == capi.CUDNN_STATUS_SUCCESS:
+        status = fill(made, uids, pointers, count)
+        if status != capi.CUDNN_STATUS_SUCCESS:
+            capi.cudnnBackendDestroyDescriptor(made)
+    pack[0] = made if status == capi.CUDNN_STATUS_SUCCESS else NULL
+    return status
 
 
 cdef inline capi.cudnnStatus_t fill(void* pack, int64_t* uids, void** pointers, Py_ssize_t count) noexcept nogil:

@@ -1,10 +1,29 @@
 """The fixed-function calls that fill, copy, combine and reduce arrays."""
 
+from cudnn_cy._core.driver cimport check, cu
 from cudnn_cy._runtime.steps cimport FixedStep, Frame, at
 from cudnn_cy.bindings cimport capi
 from cudnn_cy.bindings.capi cimport check_status
 
 ctypedef capi.cudnnTensorDescriptor_t Tensor
+
+
+cdef class Memcpy(FixedStep):
+    """Addresses: y, x. Integers: bytes."""
+
+    cdef int run(self, Frame* frame) except -1 nogil:
+        return check(cu.MemcpyDtoDAsync(at(self, frame, 0), at(self, frame, 1), self.n[0], frame.stream))
+
+
+cdef class Memset(FixedStep):
+    """Addresses: y. Integers: the bytes of a word, the word, and how many."""
+
+    cdef int run(self, Frame* frame) except -1 nogil:
+        if self.n[0] == 1:
+            return check(cu.MemsetD8Async(at(self, frame, 0), self.n[1], self.n[2], frame.stream))
+        if self.n[0] == 2:
+            return check(cu.MemsetD16Async(at(self, frame, 0), self.n[1], self.n[2], frame.stream))
+        return check(cu.MemsetD32Async(at(self, frame, 0), self.n[1], self.n[2], frame.stream))
 
 
 cdef class Set(FixedStep):

@@ -350,6 +350,7 @@ def _restricted(policy: Policy, restrictions: list[dict[str, Any]]) -> Policy:
             policy,
             allow_tf32=policy.allow_tf32 and options.get("allow_tf32", True),
             deterministic=policy.deterministic or options.get("deterministic", False),
+            autotune=policy.autotune or options.get("autotune", False),
             workspace_limit=min(limits, default=None),
             engine=options.get("engine") if policy.engine is None else policy.engine,
         )

@@ -186,3 +186,9 @@ def test_the_cache_is_bounded(monkeypatch):
     for batch in range(1, 7):
         plan(dnn.conv2d, image(shape=(batch, 32, 5, 5)), weights())
     assert cache.size() == 3
+
+
+def test_a_linear_layer_needs_no_compiling():
+    specs = [dnn.Spec(shape, "float16") for shape in ((4, 10, 64), (32, 64), (32,))]
+    [step] = plan(lambda x, w, bias: dnn.relu(dnn.linear(x, w, bias)), *specs).steps
+    assert (step.operations, step.engine_kind) == (("matmul", "add", "relu"), "specialized precompiled")

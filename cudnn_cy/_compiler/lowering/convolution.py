@@ -55,7 +55,7 @@ def _group(schedule: Schedule, group: Group) -> None:
 def _order(schedule: Schedule, node: Node) -> Order:
     dtype = node.inputs[0].dtype
     on_tensor_cores = dtype in promotion.HALVES or (dtype == "float32" and schedule.policy.allow_tf32)
-    if dtypes.itemsize(dtype) == 1 or (on_tensor_cores and schedule.prefers_channels_last):
+    if dtypes.itemsize(dtype) == 1 or (on_tensor_cores and schedule.strategy.channels_last):
         return places.channels_last(node.output.ndim)
     return layouts.image_order(*(schedule.places[value] for value in node.inputs))
 
@@ -89,6 +89,8 @@ def _fuse(schedule: Schedule, nodes: Sequence[Node], order: Order) -> None:
                 raise
     if not all(map(has_engine, rest)) or node.output.dtype == "float64":
         raise Refused("the fusion engines compute in float32")
+    if rest and not schedule.strategy.compiled_epilogues:
+        raise Refused("separate steps are faster")
     if node.params["geometry"].groups > 1:
         raise Refused("the fusion engines misread operands after a grouped convolution")
     return _add(schedule, nodes, results, order, None)
@@ -148,14 +150,17 @@ def _add(
             shape=place.shape[:2] + extra + place.shape[2:], strides=place.strides[:2] + extra + place.strides[2:]
         )
 
-    def read(place: Place) -> Description:
-        return builder.read(seen(schedule.dense(place, order)), seen_order)
+    def read(place: Place, apart: bool = False) -> Description:
+        return builder.read(seen(schedule.dense(place, order)), seen_order, apart)
 
     def virtual() -> Description:
         return builder.virtual(y.shape[:2] + extra + y.shape[2:], compute, seen_order)
 
     written = {value: seen(place) for value, place in results.items()}
-    tensors = [read(schedule.places[value]) for value in node.inputs]
+    operands = [schedule.places[value] for value in node.inputs]
+    if _gains_from_padding(schedule, node, order):
+        operands = [_with_four_channels(schedule, place, order) for place in operands]
+    tensors = [read(place) for place in operands]
     products = list(builder.bound.values())
     only_scaled = pattern is not None and pattern == _Pattern(alpha=pattern.alpha)
     # The engines for a lone int8 convolution disagree on the type of alpha, so it goes to the fusion engines.
@@ -165,11 +170,13 @@ def _add(
     else:
         tensors.append(virtual())
     kind, *names = _OPERATIONS[node.op]
-    settings = {"conv_desc": _geometry(node.params["geometry"], compute, extra), "beta": 0.0}
+    settings = {"conv_desc": describe_geometry(node.params["geometry"], compute, extra), "beta": 0.0}
     builder.add(kind, **dict(zip(names, tensors, strict=True)), **settings, alpha=pattern.alpha if pattern else 1.0)
 
     if pattern is None:
         known = {y: tensors[-1]}
+        if through_identity and nodes[1:]:
+            raise Refused("an IDENTITY must be the only reader of a product")
         if through_identity:
             builder.pointwise("IDENTITY", builder.write(written[y], seen_order), known[y], precision=compute)
         for value in modes.operands_of(nodes[1:]):
@@ -184,21 +191,42 @@ def _add(
     elif not only_scaled:
         total, last = tensors[-1], written[nodes[-1].output]
         if pattern.skip:
-            skip = read(schedule.places[pattern.skip])
+            # To the precompiled engines, a skip that is the convolution's own input tensor means that there is none.
+            skip = read(schedule.places[pattern.skip], apart=True)
             total = builder.pointwise("ADD", virtual(), total, skip, precision=compute, alpha2=pattern.beta)
         zero = Place(Buffer("literal", data=0.0), (), (), y.dtype)  # the engines want a bias in any case
         per_channel = views.with_axis((1,) * y.ndim, 1, y.shape[1])
         bias = read(schedule.places[pattern.bias] if pattern.bias else zero.broadcast(per_channel))
-        total = builder.pointwise(
-            "ADD", virtual() if pattern.relu else builder.write(last, seen_order), total, bias, precision=compute
-        )
-        if pattern.relu:
-            nan = b.NanPropagation.PROPAGATE_NAN
-            builder.pointwise(
-                "RELU_FWD", builder.write(last, seen_order), total, precision=compute, nan_propagation=nan
-            )
+        add_bias(builder, total, bias, last, pattern.relu, compute, seen_order)
     elementwise = [place for place in builder.bound.values() if place not in products]
     schedule.backend(nodes, builder, results, specialized=pattern is not None, elementwise=elementwise)
+
+
+def add_bias(
+    builder: Builder, total: Description, bias: Description, result: Place, relu: bool, compute: str, order: Order
+) -> None:
+    """The end of the pattern that the precompiled engines take."""
+    if relu:
+        total = builder.pointwise("ADD", builder.virtual(result.shape, compute, order), total, bias, precision=compute)
+        nan = b.NanPropagation.PROPAGATE_NAN
+        builder.pointwise("RELU_FWD", builder.write(result, order), total, precision=compute, nan_propagation=nan)
+    else:
+        builder.pointwise("ADD", builder.write(result, order), total, bias, precision=compute)
+
+
+def _gains_from_padding(schedule: Schedule, node: Node, order: Order) -> bool:
+    """Tensor cores load channels in fours. With the three of an image, cuDNN takes slower kernels."""
+    x = node.inputs[0]
+    is_plain = node.op is linear.CONV and node.params["geometry"].groups == 1 and order[-1] == 1
+    return schedule.strategy.padded_channels and is_plain and x.dtype in promotion.HALVES and x.shape[1] == 3
+
+
+def _with_four_channels(schedule: Schedule, source: Place, order: Order) -> Place:
+    shape, rank = views.with_axis(source.shape, 1, 4), len(source.shape)
+    padded = places.new_place("constant" if source.buffer.constant else "temporary", shape, source.dtype, order)
+    schedule.copy(Place(Buffer("literal", data=0.0), (), (), source.dtype), padded)
+    schedule.copy(source, padded.slice((0,) * rank, source.shape, (1,) * rank))
+    return padded
 
 
 def _broadcasts(node: Node) -> list[Shape]:
@@ -209,7 +237,7 @@ def _broadcasts(node: Node) -> list[Shape]:
     return [shape, ones, *per_channel]
 
 
-def _geometry(geometry: linear.Geometry, compute: str, extra: tuple[int, ...]) -> Description:
+def describe_geometry(geometry: linear.Geometry, compute: str, extra: tuple[int, ...]) -> Description:
     return describe(
         "Convolution",
         comp_type=data_type(compute),

@@ -63,14 +63,13 @@ def add_nodes(
 ) -> None:
     """`tensors` has the operands and gains the nodes' values. `results` are in the shape that cuDNN is shown."""
     writer = _Writer(builder, max(tensors.values(), key=lambda tensor: math.prod(_shape(tensor))), order)
+    products = {value for value, tensor in tensors.items() if tensor.get("is_virtual")}
     for node in nodes:
-        y, first = node.output, tensors[node.inputs[0]]
-        is_wide = first.get("is_virtual") and first.get("data_type") == b.DataType.FLOAT
-        if node.name == "cast" and y.dtype == "float32" and is_wide and y not in results:
-            tensors[y] = first  # an IDENTITY of a product that has another reader can give zeros
-            continue
+        y = node.output
         inner = y.dtype if node.name == "cast" else "float32"  # only a cast asks for rounding
         term = _term(node, *(tensors[value] for value in node.inputs))
+        if node.name == "cast" and node.inputs[0] in products:
+            term = _t("MUL", *term.operands, 1)  # after an IDENTITY of a product, its other readers get zeros
         if y.dtype in _LARGEST and (y in results or node.name == "cast"):
             term = _saturated(term.operands[0] if node.name == "cast" else term, _LARGEST[y.dtype])
         tensors[y] = writer.add(term, {}, results.get(y, inner))

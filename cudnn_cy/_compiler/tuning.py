@@ -1,0 +1,109 @@
+"""Times engines and whole executables on memory of its own, so that no array of the caller's is touched."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from cudnn_cy import bindings as b
+from cudnn_cy._compiler import memory
+from cudnn_cy._compiler.calls import BackendCall, Call
+from cudnn_cy._compiler.engines import Built, Candidate
+from cudnn_cy._compiler.places import Place
+from cudnn_cy._core import dtypes, host
+from cudnn_cy._runtime import steps
+from cudnn_cy._runtime.building import Allocation, Workshop
+from cudnn_cy._runtime.executable import Executable
+
+QUIET_SECONDS = 1.0
+ROUNDS = 3
+MARGIN = 0.98  # a later candidate must win by more than noise
+
+
+class Progress:
+    """One line on a terminal, and only once the work has taken a while."""
+
+    def __init__(self) -> None:
+        self.start = time.monotonic()
+        self.shown = False
+
+    def show(self, text: str) -> None:
+        if sys.stderr is not None and sys.stderr.isatty() and time.monotonic() - self.start >= QUIET_SECONDS:
+            self.shown = True
+            print(f"\r\x1b[Kcudnn-cy: tuning {text}", end="", file=sys.stderr, flush=True)
+
+    def close(self) -> None:
+        if self.shown:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+class Scratch:
+    """Stand-ins for arrays, with their layout and alignment. Floats are random, since zeros run faster."""
+
+    def __init__(self, workshop: Workshop, places: Sequence[Place]) -> None:
+        sizes = [memory.rounded(place.span * dtypes.itemsize(place.dtype) + 16) for place in places]
+        self._memory = Allocation(sum(sizes))
+        self._numbers = [np.ones(4, place.dtype) if place.buffer.on_host else None for place in places]
+        self.addresses = []
+        start = self._memory.ptr
+        for place, size, number in zip(places, sizes, self._numbers, strict=True):
+            below = sum((n - 1) * -stride for n, stride in zip(place.shape, place.strides, strict=True) if stride < 0)
+            address = start + below * dtypes.itemsize(place.dtype)
+            self.addresses.append(address + (place.alignment - address) % 16 if number is None else number.ctypes.data)
+            workshop.tile(start, size, _sample(place.dtype))
+            start += size
+
+
+@functools.cache
+def _sample(dtype: str) -> bytes:
+    values = np.random.default_rng(0).standard_normal(4096) / 8 * dtypes.is_floating(dtype)
+    return host.to_storage(values, dtype)[0].tobytes()
+
+
+def fastest(workshop: Workshop, executables: Sequence[Executable], addresses: Sequence[int], scalars: int = 0) -> int:
+    """The index of the one that takes the least GPU time. They take turns, so that drift falls on all alike."""
+    times = [float("inf")] * len(executables)
+    for _ in range(ROUNDS):
+        for index, executable in enumerate(executables):
+            try:
+                times[index] = min(times[index], workshop.time(executable, addresses, [1.0] * scalars))
+            except (MemoryError, b.NotSupportedError):
+                continue
+    best = 0
+    for index, seconds in enumerate(times):
+        best = index if seconds < times[best] * MARGIN else best
+    return best
+
+
+def tune_engines(calls: Sequence[Call], workshop: Workshop, progress: Progress) -> None:
+    pending = {c.choice: c for c in calls if isinstance(c, BackendCall) and not c.is_setup and not c.choice.is_tuned}
+    for number, call in enumerate(pending.values(), 1):
+        progress.show(f"{' + '.join(call.operations)[:40]} ({number} of {len(pending)})")
+        _tune(call, workshop)
+
+
+def _tune(call: BackendCall, workshop: Workshop) -> None:
+    choice, device = call.choice, call.choice.target.device
+    assert device is not None
+
+    def build(candidate: Candidate) -> Built | None:
+        with Workshop(device):
+            return choice.attempt(candidate)
+
+    with ThreadPoolExecutor() as pool:
+        rivals = [built for built in pool.map(build, choice.rivals()) if built]
+    if len(rivals) > 1:
+        scratch = Scratch(workshop, list(call.bound.values()))
+        addresses = [(steps.BASE_ABSOLUTE, address) for address in scratch.addresses] + [(steps.BASE_ARENA, 0)]
+        executables = [
+            Executable(device, [steps.BackendStep(r.plan, r.lock, list(call.bound), addresses)], r.workspace, 0, 0)
+            for r in rivals
+        ]
+        rivals = [rivals[fastest(workshop, executables, [])]]
+    if rivals:
+        choice.adopt(rivals[0], is_tuned=True)

@@ -1,0 +1,121 @@
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from support.project import ROOT, run_python
+
+import cudnn_cy as dnn
+from cudnn_cy._cli import main
+from cudnn_cy._compiler import disk
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDNN_CY_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(disk, "_written_since_trim", None)
+    return tmp_path / "cache"
+
+
+def test_it_can_be_inspected_and_cleared(folder, capsys):
+    disk.store(("a", "../b"), "kernel", "a label", b"content")
+    (folder / "notes.txt").write_text("mine")
+    assert (disk.load(("a", "../b")), disk.load(("a", "b"))) == (b"content", None)
+    [entry] = dnn.cache.entries()
+    assert (entry.kind, entry.label, entry.path.parent) == ("kernel", "a label", folder)
+    assert main(["cache"]) == 0
+    assert "a label" in capsys.readouterr().out
+    assert main(["cache", "--clear"]) == 0
+    assert [path.name for path in folder.iterdir()] == ["notes.txt"]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: data[:-1],
+        lambda data: data.replace(b"content", b"contenT"),
+        lambda data: data.replace(b'"format": 1', b'"format": 2'),
+        lambda data: b"",
+        lambda data: b"[1]\n",
+        lambda data: b"\xff\xfe" + data,
+    ],
+)
+def test_a_damaged_file_is_a_miss_and_is_replaced(damage):
+    disk.store("key", "kernel", "", b"content")
+    [entry] = disk.entries()
+    entry.path.write_bytes(damage(entry.path.read_bytes()))
+    assert disk.load("key") is None
+    assert len(disk.entries()) == 1
+    disk.store("key", "kernel", "", b"content")
+    assert disk.load("key") == b"content"
+
+
+def test_a_file_under_another_key_is_a_miss():
+    disk.store("first", "kernel", "first", b"1")
+    disk.store("second", "kernel", "second", b"2")
+    paths = {entry.label: entry.path for entry in disk.entries()}
+    paths["first"].replace(paths["second"])
+    assert disk.load("second") is None
+
+
+def test_a_folder_that_cannot_be_written_or_is_turned_off(folder, monkeypatch):
+    folder.write_text("a file stands in its place")
+    for setting in (str(folder), "off"):
+        monkeypatch.setenv("CUDNN_CY_CACHE_DIR", setting)
+        disk.store("key", "kernel", "", b"content")
+        assert (disk.load("key"), disk.entries()) == (None, [])
+    assert dnn.cache.directory() is None
+
+
+def test_the_least_recently_used_go_first(monkeypatch):
+    monkeypatch.setenv("CUDNN_CY_CACHE_LIMIT", "4000")
+    for key in range(10):
+        disk.store(key, "kernel", str(key), bytes(1000))
+        for age, entry in enumerate(disk.entries()):
+            os.utime(entry.path, (1000 - age, 1000 - age))
+        assert disk.load(0) is not None
+        os.utime(next(entry.path for entry in disk.entries() if entry.label == "0"), (2000, 2000))
+    assert sorted(entry.label for entry in disk.entries()) == ["0", "8", "9"]
+
+
+def write_and_read(number):
+    seen = set()
+    for _ in range(100):
+        disk.store("shared", "kernel", "", bytes([number]) * 100_000)
+        seen.add(disk.load("shared"))
+    return all(payload is not None and len(set(payload)) == 1 and len(payload) == 100_000 for payload in seen)
+
+
+def test_processes_share_it(folder):
+    code = f"import sys; sys.path.insert(0, {os.path.dirname(__file__)!r}); import test_disk; print(test_disk.write_and_read({{}}))"
+    with ThreadPoolExecutor(3) as pool:
+        assert set(pool.map(lambda number: run_python(code.format(number), ROOT / "tests"), range(3))) == {"True"}
+    assert len(list(folder.iterdir())) == 1
+
+
+@pytest.mark.gpu
+def test_a_second_process_compiles_nothing_and_survives_damage():
+    code = """
+        import numpy as np, cudnn_cy as dnn
+        from cudnn_cy._compiler import disk
+        stored, store = [], disk.store
+        disk.store = lambda *entry: (stored.append(entry[1]), store(*entry))
+        x = np.linspace(-2, 2, 24).reshape(4, 6)
+        for dtype in ("float32", "float64"):
+            y = dnn.fuse(lambda x, rate: dnn.sigmoid(x * rate + 1))(x.astype(dtype), 0.5)
+            np.testing.assert_allclose(y, 1 / (1 + np.exp(-x / 2 - 1)), rtol=1e-5)
+        print(*sorted(stored))
+    """
+    assert run_python(code) == "kernel plan"
+    assert run_python(code) == ""
+    for entry in dnn.cache.entries():
+        entry.path.write_bytes(entry.path.read_bytes()[:-100])
+    assert run_python(code) == "kernel plan"
+
+
+@pytest.mark.gpu
+def test_a_plan_outlives_the_caches():
+    x = np.arange(-4, 4, dtype=np.float32)
+    plan = dnn.fuse(dnn.relu).compile(x)
+    dnn.cache.clear()
+    assert np.array_equal(plan(x), np.maximum(x, 0))
