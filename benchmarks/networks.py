@@ -1,0 +1,107 @@
+"""ResNet-50 from plain calls of conv2d, batch_norm and relu, beside torchvision's under torch.compile."""
+
+import copy
+import time
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+import torchvision
+from comparison import Row, captured, check, normal, stream_times
+
+import cudnn_cy as dnn
+
+MEBIBYTE = 1 << 20
+
+
+def resnet50(x: Any, state: Mapping[str, Any], training: bool = False) -> Any:
+    def unit(x: Any, conv: str, norm: str, stride: int = 1) -> Any:
+        w = state[f"{conv}.weight"]
+        parameters = (state[f"{norm}.{name}"] for name in ("running_mean", "running_var", "weight", "bias"))
+        return dnn.batch_norm(dnn.conv2d(x, w, stride=stride, padding=w.shape[-1] // 2), *parameters, training)
+
+    x = dnn.max_pool2d(dnn.relu(unit(x, "conv1", "bn1", 2)), 3, 2, 1)
+    for stage, blocks in enumerate((3, 4, 6, 3), 1):
+        for block in range(blocks):
+            name, stride = f"layer{stage}.{block}", 2 if stage > 1 and block == 0 else 1
+            skip = x if block else unit(x, f"{name}.downsample.0", f"{name}.downsample.1", stride)
+            y = dnn.relu(unit(x, f"{name}.conv1", f"{name}.bn1"))
+            y = dnn.relu(unit(y, f"{name}.conv2", f"{name}.bn2", stride))
+            x = dnn.relu(unit(y, f"{name}.conv3", f"{name}.bn3") + skip)
+    return dnn.linear(dnn.flatten(dnn.adaptive_avg_pool2d(x, 1), 1), state["fc.weight"], state["fc.bias"])
+
+
+def model() -> Any:
+    """Half and channels last, with batch norm in float32 and far from the identity."""
+    torch.manual_seed(0)
+    made = torchvision.models.resnet50().to("cuda", torch.half, memory_format=torch.channels_last)
+    for module in made.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.float()
+            torch.nn.init.uniform_(module.weight, 0.4, 1.0)
+            module.running_mean.normal_(0, 0.1)
+            module.running_var.uniform_(0.5, 1.5)
+    return made
+
+
+def floats(module: Any) -> dict[str, Any]:
+    return {name: value for name, value in module.state_dict().items() if value.is_floating_point()}
+
+
+def seconds(call: Callable[[], object]) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    call()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def inference() -> Iterator[Row]:
+    reference = model().eval().requires_grad_(False)
+    constants = {name: dnn.constant(value) for name, value in floats(reference).items()}
+    ours, tuned = (dnn.fuse(partial(resnet50, state=constants), autotune=flag) for flag in (False, True))
+    theirs = torch.compile(copy.deepcopy(reference), dynamic=False, options={"freezing": True})
+    dnn.cache.clear()
+    for batch, target in ((1, 0.96), (32, 0.90)):
+        x = normal(batch, 3, 224, 224, channels_last=True)
+        calls = {"ours": partial(ours, x), "theirs": partial(theirs, x), "tuned": partial(tuned, x)}
+        with torch.no_grad():
+            expected = reference(x)  # so that neither pays for loading cuDNN's kernels
+            first = {name: seconds(call) for name, call in calls.items()}
+            for name, call in calls.items():
+                check(name, call(), expected)
+            times = stream_times({name: captured(call) for name, call in calls.items()})
+        work = f"ResNet-50 inference, batch {batch}"
+        yield Row(work, times["ours"], "`torch.compile`", times["theirs"], target)
+        yield Row(f"{work}, `autotune`", times["tuned"], "`torch.compile`", times["theirs"])
+        if batch == 1:
+            yield Row("ResNet-50, first call, cold cache", first["ours"], "`torch.compile`", first["theirs"], 0.1, "s")
+
+
+def training() -> Iterator[Row]:
+    """The forward pass and every parameter's gradient, at batch 32."""
+    reference, x, dy = model().train(), normal(32, 3, 224, 224, channels_last=True), normal(32, 1000)
+    state = {name: value.clone() for name, value in floats(reference).items()}
+    parameters = {name: state.pop(name) for name, _ in reference.named_parameters()}
+
+    @dnn.fuse
+    def step(parameters: dict[str, Any], state: dict[str, Any], x: Any, dy: Any) -> Any:
+        _, pullback = dnn.vjp(lambda parameters: resnet50(x, parameters | state, training=True), parameters)
+        return pullback(dy)[0]
+
+    def theirs() -> Any:
+        return torch.autograd.grad(reference(x), list(reference.parameters()), dy)
+
+    ours = partial(step, parameters, state, x, dy)
+    check("the last layer's gradient", ours()["fc.weight"], theirs()[-2], tolerance=5e-2)
+    peaks = {}
+    for name, call in (("ours", ours), ("theirs", theirs)):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        peaks[name] = (torch.cuda.max_memory_allocated() - before) / MEBIBYTE
+    peaks["ours"] += step.compile(parameters, state, x, dy).memory / MEBIBYTE
+    times = stream_times({"ours": ours, "theirs": theirs}, rounds=10)
+    yield Row("ResNet-50 training step, batch 32", times["ours"] / 1000, "PyTorch", times["theirs"] / 1000, unit="ms")
+    yield Row("Its peak GPU memory", peaks["ours"], "PyTorch", peaks["theirs"], unit="MiB")
