@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from cudnn_cy import bindings as b
-from cudnn_cy._compiler import cache, descriptions, disk
+from cudnn_cy._compiler import cache, descriptions, disk, versions
 from cudnn_cy._compiler.descriptions import Description, Graph, Refused
 from cudnn_cy._compiler.policy import Policy
 from cudnn_cy._compiler.target import Target
@@ -43,8 +43,8 @@ class Candidate:
     @cached_property
     def workspace(self) -> int:
         try:
-            return self.config.workspace_size if self.config else 0
-        except b.CudnnError:  # older releases tell only of a built plan
+            return self.config.workspace_size if self.config and versions.has(versions.ENGINE_WORKSPACE) else 0
+        except b.CudnnError:  # the built plan will tell
             return 0
 
     @cached_property
@@ -184,8 +184,9 @@ class Choice:
             return
         attributes = self.target.graph_attributes()
         # A kernel for one size is a few percent faster, which is what autotuning is asked for.
-        if self.target.device is not None and not self.policy.autotune and _shares_kernels(self.graph):
-            with contextlib.suppress(b.CudnnError, TypeError, AttributeError):  # the library or the bindings are older
+        may_share = self.target.device is not None and not self.policy.autotune and versions.has(versions.KERNEL_CACHE)
+        if may_share and _shares_kernels(self.graph):
+            with contextlib.suppress(b.CudnnError):
                 self._operations = shared = descriptions.build(self.graph, is_dynamic_shape_enabled=True, **attributes)
                 if self._suggestions(b.BackendHeurMode.A):
                     key = ("kernels", descriptions.topology(self.graph), self.target)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from cudnn_cy import bindings as b
+from cudnn_cy._compiler import versions
 from cudnn_cy._core import driver
 from cudnn_cy._runtime.handles import current_handle
 
@@ -65,12 +66,14 @@ class Target:
 
 def describe_gpu(device: int | None = None) -> str:
     """The description of a GPU, as JSON. Give it, or a file that holds it, as `target=` to plan on any machine."""
+    versions.require(versions.DEVICE_PROPERTIES, "describe_gpu")
     handle = current_handle(driver.current_device() if device is None else device)
     return b.backend.DeviceProperties(handle=handle).finalize().json_representation
 
 
 @functools.lru_cache(maxsize=16)
 def _described(text: str) -> Target:
+    versions.require(versions.DEVICE_PROPERTIES, "planning for a described GPU (target=)")
     try:
         fields = json.loads(text)
         version = int(fields["deviceVer"])
