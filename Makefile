@@ -4,7 +4,6 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST_FLAGS ?= -n auto
-EXAMPLE := examples/backend_convolution.py
 
 # Where there is no CUDA driver, NVIDIA's stub of it lets cuDNN say which runtime-compiled engines it would use.
 STUB := .stub/lib
@@ -19,7 +18,8 @@ WITH_OLDER = $(if $(wildcard $(OLDER_LIBRARY)),CUDNN_CY_TEST_OTHER_LIBRARY=$(abs
 .PHONY: run test lint check generate build stub older clean
 
 run: build
-	$(WITH_STUB) $(BIN)/python $(EXAMPLE)
+	$(WITH_STUB) $(BIN)/python examples/fused_block.py
+	$(WITH_STUB) $(BIN)/python examples/backend_convolution.py
 
 test: build
 	$(WITH_STUB) $(WITH_OLDER) $(BIN)/pytest $(PYTEST_FLAGS)

@@ -91,9 +91,9 @@ def partition(nodes: Sequence[Node], uses: Uses) -> list[Group]:
             for value in node.inputs:
                 sibling = open_by_operand.get(value)
                 is_open = sibling and open_by_node.get(sibling.last) is sibling and sibling.last not in group.nodes
-                if sibling and is_open and value.shape == node.output.shape == sibling.last.output.shape:
-                    if _obstacle(sibling, group, uses) is None:
-                        _absorb(group, sibling)
+                is_alike = sibling and value.shape == node.output.shape == sibling.last.output.shape
+                if sibling and is_open and is_alike and _obstacle(sibling, group, uses) is None:
+                    _absorb(group, sibling)
             open_by_operand.update(dict.fromkeys((value for value in group.operands if value.ndim), group))
         open_by_node.update(dict.fromkeys(group.nodes, group))
         if node.op is not POINTWISE and node.op not in ANCHORS:

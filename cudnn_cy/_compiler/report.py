@@ -131,4 +131,5 @@ class Report:
                     f'<path d="M{left} {start} C{bulge} {start} {bulge} {end} {left} {end}" fill="none" stroke="#567"/>'
                 )
         size = f'width="{left + width + 4:.0f}" height="{len(texts) * pitch + 4}"'
-        return f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="monospace" font-size="12">{"".join(shapes)}</svg>'
+        font = 'font-family="monospace" font-size="12"'
+        return f'<svg xmlns="http://www.w3.org/2000/svg" {size} {font}>{"".join(shapes)}</svg>'

@@ -112,7 +112,7 @@ class Schedule:
             self.calls.append(movement.copy(source.broadcast(target.shape), target))
 
     def dense(self, place: Place, order: Order | None = None) -> Place:
-        """The same elements with no gaps, fully aligned, and in `order` (by default row-major). It copies if it must."""
+        """The same elements with no gaps, fully aligned and in `order` (by default row-major); copied if need be."""
         order = places.row_major(len(place.shape)) if order is None else order
         if place.is_dense(order) and place.alignment == FULL_ALIGNMENT:
             return place._replace(strides=places.dense_strides(place.shape, order))

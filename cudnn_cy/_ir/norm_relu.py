@@ -42,11 +42,11 @@ class Chain(NamedTuple):
 def chains_to(value: Value) -> list[Chain]:
     """The ways in which `value` is a batch norm, or one plus an array like it. The latest norm comes first."""
     node = value.node
-    found = [(value, None, None)]
+    found: list[tuple[Value, Node | None, Value | None]] = [(value, None, None)]
     if node.op is POINTWISE and node.name == "add":
         a, b = sorted(node.inputs, key=lambda operand: -operand.node.serial)
         found = [(a, node, b), (b, node, a)] if (a.shape, a.dtype) == (b.shape, b.dtype) and a is not b else []
-    return [Chain(y.node, *rest) for y, *rest in found if _is_fusible(y)]
+    return [Chain(y.node, add, other) for y, add, other in found if _is_fusible(y)]
 
 
 def _is_fusible(y: Value) -> bool:

@@ -27,7 +27,7 @@ def promote(a: str, b: str) -> str:
 
 
 def result_type(operands: Sequence[Value]) -> str:
-    """An array with dimensions outranks one without, and that a Python number, unless these are of a higher category."""
+    """An array with dimensions outranks one without, and that a Python number, within one category."""
     result = None
     for rank in (0, 1, 2):
         found = [value.dtype for value in operands if (2 if value.weak else int(value.ndim == 0)) == rank]

@@ -41,7 +41,8 @@ class Network(NamedTuple):
         return ("weight_ih", "weight_hh", *("bias_ih", "bias_hh") * self.bias, *("weight_hr",) * bool(self.projection))
 
     def weight_shapes(self, features: int) -> dict[str, Shape]:
-        rows, found = GATES[self.mode] * self.hidden, {}
+        rows = GATES[self.mode] * self.hidden
+        found: dict[str, Shape] = {}
         for layer in range(self.layers):
             shapes = {
                 "weight_ih": (rows, self.directions * self.width if layer else features),

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support.project import ROOT, run_python
+from support.project import run_python
 
 import cudnn_cy as dnn
 from cudnn_cy._cli import main
@@ -78,18 +78,17 @@ def test_the_least_recently_used_go_first(monkeypatch):
     assert sorted(entry.label for entry in disk.entries()) == ["0", "8", "9"]
 
 
-def write_and_read(number):
-    seen = set()
-    for _ in range(100):
-        disk.store("shared", "kernel", "", bytes([number]) * 100_000)
-        seen.add(disk.load("shared"))
-    return all(payload is not None and len(set(payload)) == 1 and len(payload) == 100_000 for payload in seen)
-
-
 def test_processes_share_it(folder):
-    code = f"import sys; sys.path.insert(0, {os.path.dirname(__file__)!r}); import test_disk; print(test_disk.write_and_read({{}}))"
+    code = """
+        from cudnn_cy._compiler import disk
+        for _ in range(100):
+            disk.store("shared", "kernel", "", bytes([{}]) * 100_000)
+            payload = disk.load("shared")
+            assert len(payload) == 100_000 and len(set(payload)) == 1
+        print("whole")
+    """
     with ThreadPoolExecutor(3) as pool:
-        assert set(pool.map(lambda number: run_python(code.format(number), ROOT / "tests"), range(3))) == {"True"}
+        assert set(pool.map(lambda number: run_python(code.format(number)), range(3))) == {"whole"}
     assert len(list(folder.iterdir())) == 1
 
 

@@ -1,12 +1,12 @@
 """Runs the compiler's calls in NumPy, on memory laid out as the plan says, to check all that is not cuDNN's doing."""
 
 import numpy as np
+from support import interpreter
 
 from cudnn_cy._compiler import link, pipeline, rewrite, scalars
 from cudnn_cy._compiler.policy import Policy
 from cudnn_cy._compiler.target import Target
 from cudnn_cy._core import dtypes
-from support import interpreter
 
 
 class Machine:
@@ -25,7 +25,7 @@ class Machine:
         self.memory = {}
 
     def run(self):
-        """The outputs. Temporaries are also kept apart from the arena, where they must be intact whenever they are read."""
+        """The outputs. Temporaries are also kept apart, to see that the arena holds them intact when they are read."""
         for call in self.linker.setup + self.linker.calls:
             for place in call.reads:
                 assert np.array_equal(self.view(place), self.view(place, apart=True), equal_nan=True), call.operations

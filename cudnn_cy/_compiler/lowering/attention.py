@@ -93,8 +93,8 @@ def _bias(schedule: Schedule, bias: Value, rows: int, keys: int) -> Place:
 
 def _inputs(schedule: Schedule, x: ir.Operands, bias_rows: int = 1) -> Inputs:
     q, k, v = (_readable(schedule, value) for value in (x.q, x.k, x.v))
-    bias = x.bias and _bias(schedule, x.bias, bias_rows, x.k.shape[2])
-    return Inputs(q, k, v, bias, x.draw and schedule.dense(schedule.places[x.draw]))
+    bias = _bias(schedule, x.bias, bias_rows, x.k.shape[2]) if x.bias else None
+    return Inputs(q, k, v, bias, schedule.dense(schedule.places[x.draw]) if x.draw else None)
 
 
 def _allocate(schedule: Schedule, value: Value, like: Place) -> Place:
@@ -148,7 +148,8 @@ def _backward(schedule: Schedule, node: Node) -> None:
     builder = AttentionBuilder(inputs, settings)
     builder.backward(saved, list(results.values()), _lengths(schedule, x.scores_shape), schedule.policy.deterministic)
     schedule.backend([node], builder, results, specialized=True)
-    if dscores is not None and (seen := ir.band(*dscores.shape[2:], settings)):  # skipped tiles are never written
+    # The tiles that a band skips are never written.
+    if dscores is not None and (seen := ir.band(dscores.shape[2], dscores.shape[3], settings)):
         schedule.places[dscores] = _computed(schedule, where(seen, dscores, 0))
 
 

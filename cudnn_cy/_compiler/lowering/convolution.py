@@ -106,7 +106,7 @@ def _match(nodes: Sequence[Node]) -> _Pattern | None:
     def take(mode: str, x: Value) -> tuple[Node, Value] | None:
         """The remaining node of that mode that reads x, and its other operand."""
         node = next((node for node in left if node.name == mode and x in node.inputs), None)
-        return node and (node, node.inputs[-1] if node.inputs[0] is x else node.inputs[0])
+        return (node, node.inputs[-1] if node.inputs[0] is x else node.inputs[0]) if node else None
 
     def scale_of(value: Value) -> float | None:
         number = leaves.literal_value(value)
