@@ -1,6 +1,7 @@
 """ResNet-50 from plain calls of conv2d, batch_norm and relu, beside torchvision's under torch.compile."""
 
 import copy
+import importlib
 import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -61,11 +62,13 @@ def inference() -> Iterator[Row]:
     reference = model().eval().requires_grad_(False)
     constants = {name: dnn.constant(value) for name, value in floats(reference).items()}
     ours, tuned = (dnn.fuse(partial(resnet50, state=constants), autotune=flag) for flag in (False, True))
-    theirs = torch.compile(copy.deepcopy(reference), dynamic=False, options={"freezing": True})
+    importlib.import_module("torch._inductor.config").freezing = True  # type: ignore[attr-defined]
+    theirs = torch.compile(copy.deepcopy(reference), dynamic=False)
     dnn.cache.clear()
     for batch, target in ((1, 0.96), (32, 0.90)):
         x = normal(batch, 3, 224, 224, channels_last=True)
-        calls = {"ours": partial(ours, x), "theirs": partial(theirs, x), "tuned": partial(tuned, x)}
+        calls = {"ours": partial(ours, x), "theirs": partial(theirs, x)}
+        calls |= {"tuned": partial(tuned, x)} if batch > 1 else {}
         with torch.no_grad():
             expected = reference(x)  # so that neither pays for loading cuDNN's kernels
             first = {name: seconds(call) for name, call in calls.items()}
@@ -74,8 +77,9 @@ def inference() -> Iterator[Row]:
             times = stream_times({name: captured(call) for name, call in calls.items()})
         work = f"ResNet-50 inference, batch {batch}"
         yield Row(work, times["ours"], "`torch.compile`", times["theirs"], target)
-        yield Row(f"{work}, `autotune`", times["tuned"], "`torch.compile`", times["theirs"])
-        if batch == 1:
+        if batch > 1:
+            yield Row(f"{work}, `autotune`", times["tuned"], "`torch.compile`", times["theirs"])
+        else:
             yield Row("ResNet-50, first call, cold cache", first["ours"], "`torch.compile`", first["theirs"], 0.1, "s")
 
 

@@ -17,8 +17,8 @@ import harness
 from comparison import Row
 
 PARTS = {"host": "host_time.rows", "cache": "second_process.rows"}
-PARTS |= {name: f"networks.{name}" for name in ("inference", "training")}
 PARTS |= {name: f"gpu_time.{name}" for name in ("convolution", "pointwise", "norms", "attention", "algorithms")}
+PARTS |= {name: f"networks.{name}" for name in ("inference", "training")}
 
 
 def chart(rows: Sequence[Row]) -> str:

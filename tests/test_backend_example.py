@@ -1,4 +1,4 @@
-"""examples/backend_convolution.py, run as a user runs it."""
+"""The two examples of `make run`, run as a user runs them."""
 
 import os
 import re
@@ -8,12 +8,14 @@ from pathlib import Path
 
 import pytest
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "backend_convolution.py"
+EXAMPLES = Path(__file__).parents[1] / "examples"
 ENGINE = re.compile(r"one plan: engine \d+ \(.*TENSOR_CORE")
 
 
-def run_example(**environment):
-    done = subprocess.run([sys.executable, EXAMPLE], env=os.environ | environment, capture_output=True, text=True)
+def run_example(name="backend_convolution.py", **environment):
+    done = subprocess.run(
+        [sys.executable, EXAMPLES / name], env=os.environ | environment, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -29,3 +31,16 @@ def test_without_a_gpu_it_says_so_and_plans_for_an_h100():
     output = run_example(CUDA_VISIBLE_DEVICES="")
     assert "no GPU" in output
     assert ENGINE.search(output)
+
+
+@pytest.mark.gpu
+def test_the_fused_block_is_one_step_and_agrees_with_float64():
+    output = run_example("fused_block.py")
+    assert output.startswith("1 step on")
+    assert "differs from float64" in output
+
+
+def test_the_fused_block_is_planned_without_a_gpu():
+    output = run_example("fused_block.py", CUDA_VISIBLE_DEVICES="")
+    assert "no GPU" in output
+    assert "conv + add + add + relu" in output
