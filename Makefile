@@ -9,13 +9,19 @@ PYTEST_FLAGS ?= -n auto
 STUB := .stub/lib
 WITH_STUB = $(if $(wildcard $(STUB)/libcuda.so.1),LD_LIBRARY_PATH=$(abspath $(STUB))$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH})
 
-# A second release, for the tests of missing functions and of mixed libraries. It shares the first one's cuBLAS.
+# Two more releases, which share the first one's cuBLAS. `make test` uses one for missing functions and mixed libraries.
 OLDER_CUDNN ?= 9.19.0.56
-OLDER := $(VENV)/cudnn-$(OLDER_CUDNN)
-OLDER_LIBRARY := $(OLDER)/nvidia/cudnn/lib/libcudnn.so.9
+OLDEST_CUDNN ?= 9.1.0.70
+LIBRARY := nvidia/cudnn/lib/libcudnn.so.9
+OLDER_LIBRARY := $(VENV)/cudnn-$(OLDER_CUDNN)/$(LIBRARY)
+OLDEST_LIBRARY := $(VENV)/cudnn-$(OLDEST_CUDNN)/$(LIBRARY)
 WITH_OLDER = $(if $(wildcard $(OLDER_LIBRARY)),CUDNN_CY_TEST_OTHER_LIBRARY=$(abspath $(OLDER_LIBRARY)))
 
-.PHONY: run test lint check generate build stub older clean
+# Leaves out the tests that do the same whatever the release.
+RETEST = $(WITH_STUB) $(abspath $(BIN))/pytest $(PYTEST_FLAGS) --ignore tests/generator -m "not packaging"
+COPY := build/oldest
+
+.PHONY: run test test-libraries test-headers snapshot lint check generate releases build stub older clean
 
 run: build
 	$(WITH_STUB) $(BIN)/python examples/fused_block.py
@@ -23,6 +29,25 @@ run: build
 
 test: build
 	$(WITH_STUB) $(WITH_OLDER) $(BIN)/pytest $(PYTEST_FLAGS)
+
+# This build, on the older libraries.
+test-libraries: build older
+	CUDNN_CY_LIBRARY=$(abspath $(OLDER_LIBRARY)) $(RETEST) -k "not interpreter"
+	CUDNN_CY_LIBRARY=$(abspath $(OLDEST_LIBRARY)) $(RETEST) -k "not interpreter"
+
+# A copy of the package that is generated from the oldest headers, on their own library and on the newest.
+test-headers: export PYTHONPATH := $(abspath $(COPY)):$(abspath $(COPY))/tests
+test-headers: $(OLDEST_LIBRARY)
+	rm -rf $(COPY) && mkdir -p $(COPY)
+	git ls-files -z --cached --others --exclude-standard | tar --null --ignore-failed-read -T - -c | tar -x -C $(COPY)
+	cd $(COPY) && $(abspath $(BIN))/python -m generator generate --headers $(abspath $(dir $(OLDEST_LIBRARY))../include)
+	cd $(COPY) && CUDNN_CY_CFLAGS=-O0 $(abspath $(BIN))/python setup.py --quiet build_ext --inplace
+	cd $(COPY) && CUDNN_CY_LIBRARY=$(abspath $(OLDEST_LIBRARY)) $(RETEST)
+	cd $(COPY) && $(RETEST) -k "not interpreter" -p support.lent_properties
+
+# Records the public names and the cimport ABI, which tests/test_public_names.py then keeps from being lost.
+snapshot: build
+	cd tests && $(abspath $(BIN))/python -m support.public_names
 
 # cython-lint runs pycodestyle, which it looks for on the PATH.
 lint: $(VENV)/.tools
@@ -38,6 +63,10 @@ check: $(VENV)/.tools
 generate: $(VENV)/.tools
 	$(BIN)/python -m generator generate
 
+# Every release of cuDNN 9 on pip's index, each into a folder of its own.
+releases: $(VENV)/.tools
+	$(BIN)/python -m generator releases --out build/releases
+
 build: generate $(VENV)/.installed
 	$(BIN)/python setup.py --quiet build_ext --inplace
 
@@ -48,9 +77,9 @@ $(STUB)/libcuda.so.1:
 	mkdir -p $(STUB)
 	ln -sf ../env/targets/x86_64-linux/lib/stubs/libcuda.so $@
 
-older: $(OLDER_LIBRARY)
-$(OLDER_LIBRARY): | $(VENV)/.tools
-	$(BIN)/pip install --quiet --no-deps --target $(OLDER) nvidia-cudnn-cu12==$(OLDER_CUDNN)
+older: $(OLDER_LIBRARY) $(OLDEST_LIBRARY)
+$(VENV)/cudnn-%/$(LIBRARY): | $(VENV)/.tools
+	$(BIN)/pip install --quiet --no-deps --target $(VENV)/cudnn-$* nvidia-cudnn-cu12==$*
 
 $(VENV)/.tools: Makefile requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)

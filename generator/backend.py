@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from .errors import GeneratorError
 from .model import Api
 from .naming import attribute_name, camel, type_name
 from .overrides import Overrides
@@ -75,7 +74,7 @@ class Kind:
 class Backend:
     kinds: list[Kind]
     enum_types: dict[str, str]  # short name of an attribute type -> its enum class
-    untyped: list[str]  # attributes left to set_attribute and get_attribute
+    untyped: list[str]  # a warning for each attribute that is left to set_attribute and get_attribute
 
     @property
     def attributes(self) -> list[Attribute]:
@@ -98,11 +97,20 @@ def build_backend(api: Api, overrides: Overrides) -> Backend:
         matches = [(prefix, kind) for kind in kinds for prefix in kind.prefixes if short.startswith(f"{prefix}_")]
         prefix, owner = max(matches, key=lambda match: len(match[0]), default=("", None))
         written = overrides.attributes.get(short) or _type_by_rule(short)
-        if owner is None or written is None:
-            backend.untyped.append(member.name)
-            continue
         name = attribute_name(short.removeprefix(f"{prefix}_").lower())
-        owner.attributes.append(_attribute(member.name, member.value, name, written, backend))
+        attribute = _attribute(member.name, member.value, name, written, backend) if written else None
+        if owner and attribute:
+            owner.attributes.append(attribute)
+            continue
+        if owner is None:
+            cause, line = "no known owner", f'[kinds] with KIND = {{ prefixes = ["{short.rpartition("_")[0]}"] }}'
+        else:
+            cause = f"the type {written!r}, which these headers lack" if written else "no known type"
+            line = f'[attributes] with {short} = "INT64", or another type'
+        backend.untyped.append(
+            f"{member.name} has {cause}, so only set_attribute and get_attribute reach it; "
+            f"settle it in backend.toml {line}"
+        )
     return backend
 
 
@@ -125,8 +133,8 @@ def _type_by_rule(short: str) -> str | None:
     return None
 
 
-def _attribute(c_name: str, value: int, name: str, written: str, backend: Backend) -> Attribute:
-    """`written` is as in backend.toml: `read INT64 | Tensor[]`."""
+def _attribute(c_name: str, value: int, name: str, written: str, backend: Backend) -> Attribute | None:
+    """`written` is as in backend.toml: `read INT64 | Tensor[]`. None if it names a type that is not there."""
     read_only, many = written.startswith("read "), written.endswith("[]")
     attribute = Attribute(c_name, value, name, [], many, [], read_only, written.startswith("ask "))
     classes = {kind.name: [kind] for kind in backend.kinds}
@@ -141,7 +149,7 @@ def _attribute(c_name: str, value: int, name: str, written: str, backend: Backen
         elif word in _ANNOTATIONS:
             annotations.append(_ANNOTATIONS[word])
         else:
-            raise GeneratorError(f"backend.toml gives {c_name} the type {word!r}, which these headers do not have")
+            return None
         attribute.types.append("BACKEND_DESCRIPTOR" if word in classes else word)
     if {"FLOAT", "DOUBLE"} <= set(attribute.types):  # the type of a NumPy scalar chooses between them
         annotations.append(_ANNOTATIONS["HOST_VALUE"])

@@ -14,6 +14,8 @@ from .roles import Role, decide
 from .statuses import ErrorClass, build_errors
 from .wrappers import Wrapper, wrap
 
+BACKEND_ENUMS = ("cudnnBackendDescriptorType_t", "cudnnBackendAttributeName_t", "cudnnBackendAttributeType_t")
+
 
 @dataclass
 class EnumClass:
@@ -63,7 +65,8 @@ class Bindings:
         return {module: sorted(names) for module, names in sorted(exports.items())}
 
     @property
-    def warnings(self) -> list[str]:
+    def undecided(self) -> list[str]:
+        """What is bound in a lesser form, each with what would settle it."""
         raw = [
             f"no rule decides {w.function.name}'s {a.name}, so it takes a raw address; settle it in functions.toml "
             f'[parameters] with "{w.function.name}.{a.name}" = {{ role = "device" }}, or another role'
@@ -71,18 +74,25 @@ class Bindings:
             for a in w.arguments
             if a.role == Role.RAW
         ]
-        untyped = [
-            f"{name} has no known owner or type, so only set_attribute and get_attribute reach it; settle it in "
-            f'backend.toml [attributes] with {name.removeprefix("CUDNN_ATTR_")} = "INT64", or another type'
-            for name in self.backend.untyped
+        arrays = [
+            f"the array {struct.name}.{field.name} is left out of its named tuple, and passed as zeros"
+            for struct in self.api.structs.values()
+            for field in struct.fields
+            if field.length and not field.name.lower().startswith("reserved")
         ]
-        unused = [f"{t.source} {key} matches nothing" for t in self.overrides.tables for key in t.unused()]
-        return raw + untyped + unused
+        return raw + arrays + self.backend.untyped
+
+    @property
+    def unused(self) -> list[str]:
+        return [f"{table.source} {key} matches nothing" for table in self.overrides.tables for key in table.unused()]
+
+    @property
+    def warnings(self) -> list[str]:
+        return self.undecided + self.unused
 
 
 def bind(api: Api, overrides: Overrides) -> Bindings:
-    if api.version[0] != 9:
-        raise GeneratorError(f"these are the headers of cuDNN {api.version_text}; only cuDNN 9 can be bound")
+    _check_bindable(api)
     enums, new_prefixes = [], {}
     for enum in api.enums.values():
         prefix = overrides.prefixes.get(enum.name)
@@ -119,6 +129,19 @@ def bind(api: Api, overrides: Overrides) -> Bindings:
     return Bindings(
         api, overrides, enums, new_prefixes, errors, wrappers, written_out, classes, backend, fused_labels, since
     )
+
+
+def _check_bindable(api: Api) -> None:
+    """Refuses what no release has so far, and the templates would turn into wrong code."""
+    for name in BACKEND_ENUMS:
+        if name not in api.enums:
+            raise GeneratorError(f"these headers lack {name}, so they are not those of cuDNN 9")
+    for struct in api.structs.values():
+        if struct.shares_bytes or any(f.type.category == "struct" and not f.type.depth for f in struct.fields):
+            raise GeneratorError(f"{struct.name} has a union, a bit field or an inner struct, which cannot be bound")
+    for function in api.functions.values():
+        if function.result.category == "struct":
+            raise GeneratorError(f"{function.name} returns a struct, which cannot be bound")
 
 
 def _version_number(release: str) -> int:

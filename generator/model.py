@@ -74,6 +74,7 @@ class Struct:
     name: str
     fields: tuple[Field, ...]
     deprecated: bool
+    shares_bytes: bool = False  # a union, or a struct with bit fields
 
 
 @dataclass(frozen=True)

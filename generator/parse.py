@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,21 +12,38 @@ from clang.cindex import CursorKind, TypeKind
 
 from . import macros
 from .errors import GeneratorError
+from .headers import MAIN, Headers
 from .model import Api, Category, CType, Enum, Enumerator, Field, Function, Opaque, Parameter, Struct
 
 SHIM = Path(__file__).parent / "shim"
+VIRTUAL = "/cudnn-cy-headers"  # the folder in which libclang sees the texts that it is given
 FOREIGN_POINTERS = ("cudaStream_t", "cudaGraph_t")
 
 _SIGNED = (TypeKind.SCHAR, TypeKind.SHORT, TypeKind.INT, TypeKind.LONG, TypeKind.LONGLONG)
-_UNSIGNED = (TypeKind.UCHAR, TypeKind.USHORT, TypeKind.UINT, TypeKind.ULONG, TypeKind.ULONGLONG)
+_UNSIGNED = (TypeKind.BOOL, TypeKind.UCHAR, TypeKind.USHORT, TypeKind.UINT, TypeKind.ULONG, TypeKind.ULONGLONG)
 _ARRAYS = (TypeKind.INCOMPLETEARRAY, TypeKind.CONSTANTARRAY)
 
 
-def parse(folder: Path) -> Api:
-    """The API that `folder`/cudnn.h declares."""
+def parse(headers: Headers) -> Api:
+    """The API that cudnn.h declares."""
+    try:
+        api = _declarations(_translate(headers))
+    except GeneratorError as error:
+        paths = {f"{VIRTUAL}/{name}": str(header.path) for name, header in headers.files.items()}
+        raise GeneratorError(
+            re.sub(rf"{VIRTUAL}/\w+\.h", lambda name: paths.get(name[0], name[0]), str(error))
+        ) from None
+    if "CUDNN_PATCHLEVEL" not in api.macros or "cudnnStatus_t" not in api.enums:
+        raise GeneratorError(
+            f"{headers.files[MAIN].path} does not declare cuDNN: it has no version or no cudnnStatus_t"
+        )
+    return api
+
+
+def _declarations(unit: Any) -> Api:
     api = Api({}, {}, {}, {}, {}, {})
     definitions = []
-    for cursor in _translate(folder).cursor.get_children():
+    for cursor in unit.cursor.get_children():
         name = cursor.spelling
         if cursor.kind == CursorKind.MACRO_DEFINITION and name.startswith("CUDNN_"):
             definitions.append(cursor)
@@ -38,16 +56,18 @@ def parse(folder: Path) -> Api:
         value = macros.evaluate([token.spelling for token in cursor.get_tokens()][1:], known)
         if value is not None:
             known[cursor.spelling] = api.macros[cursor.spelling] = value
-    if "CUDNN_PATCHLEVEL" not in api.macros or "cudnnStatus_t" not in api.enums:
-        raise GeneratorError(f"{folder / 'cudnn.h'} does not declare cuDNN: it has no version or no cudnnStatus_t")
     return api
 
 
-def _translate(folder: Path) -> Any:
-    arguments = ["-xc", "-std=c11", "-nostdinc", f"-I{folder}", f"-I{SHIM}", "-DCUDNN_WARN_DEPRECATED"]
+def _translate(headers: Headers) -> Any:
+    """libclang gets texts and no paths, so that neither a file's name nor its neighbours can matter."""
+    texts = {path.name: path.read_text(encoding="utf-8") for path in SHIM.glob("*.h")}
+    texts |= {name: header.text for name, header in headers.files.items()}
+    arguments = ["-xc", "-std=c11", "-nostdinc", f"-I{VIRTUAL}", "-DCUDNN_WARN_DEPRECATED"]
     unit = cindex.Index.create().parse(
-        str(folder / "cudnn.h"),
+        f"{VIRTUAL}/{MAIN}",
         [*arguments, "-Wno-deprecated-declarations"],
+        unsaved_files=[(f"{VIRTUAL}/{name}", text.encode()) for name, text in texts.items()],
         options=cindex.TranslationUnit.PARSE_DETAILED_PROCESSING_RECORD,
     )
     # After an error libclang goes on and turns unknown types into int, so the result would look complete.
@@ -69,7 +89,7 @@ def _function(cursor: Any, result: Any) -> Function:
     declared = [child for child in cursor.get_children() if child.kind == CursorKind.PARM_DECL]
     return Function(
         name=cursor.spelling,
-        header=Path(cursor.location.file.name).stem.removeprefix("cudnn_").removesuffix("_v9"),
+        header=re.sub(r"^cudnn_|_v\d+$", "", Path(cursor.location.file.name).stem),
         result=_type(result, cursor),
         parameters=tuple(Parameter(p.spelling or f"arg{i}", _type(p.type, p)) for i, p in enumerate(declared)),
         deprecated=_deprecated(cursor),
@@ -88,7 +108,10 @@ def _add_type(api: Api, cursor: Any) -> None:
             )
             api.enums[name] = Enum(name, members, deprecated)
         case "struct":
-            api.structs[name] = Struct(name, tuple(map(_field, canonical.get_fields())), deprecated)
+            fields = list(canonical.get_fields())
+            is_union = canonical.get_declaration().kind == CursorKind.UNION_DECL
+            shares_bytes = is_union or any(field.is_bitfield() for field in fields)
+            api.structs[name] = Struct(name, tuple(map(_field, fields)), deprecated, shares_bytes)
         case "incomplete":
             api.opaques[name] = Opaque(name, canonical.get_declaration().spelling, False, deprecated)
         case "opaque":
@@ -113,9 +136,11 @@ def _type(written: Any, cursor: Any) -> CType:
         const = element.const if element.depth else written.spelling.startswith("const ")
         return replace(element, depth=element.depth + 1, const=const, is_array=is_array)
     canonical = written.get_canonical()
-    name = written.spelling.removeprefix("const ")
+    name = re.sub(r" at .*(?=\))", "", written.spelling.removeprefix("const "))  # an unnamed type tells its line
     category = _category(name, canonical, cursor)
-    if category in ("integer", "real") and name.startswith("cudnn"):
+    if canonical.kind == TypeKind.BOOL:  # Cython's bint is as wide as an int
+        name = "uint8_t"
+    elif category in ("integer", "real") and name.startswith("cudnn"):
         name = canonical.spelling.removeprefix("const ")
     return CType(name, category, size=max(canonical.get_size(), 0), signed=canonical.kind not in _UNSIGNED)
 

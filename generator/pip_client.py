@@ -126,4 +126,7 @@ def answer(project: str, version: str = "", folder: str = "") -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    Path(sys.argv[1]).write_text(json.dumps(answer(*sys.argv[2:])), encoding="utf-8")
+    try:
+        Path(sys.argv[1]).write_text(json.dumps(answer(*sys.argv[2:])), encoding="utf-8")
+    except Exception as error:  # if the cause is a setting, pip's own commands will meet it too, and explain it
+        sys.exit(f"note: pip's session failed ({type(error).__name__}); trying pip's commands instead")

@@ -95,7 +95,8 @@ def _cache() -> Path:
     if chosen.lower() == "off" or not (chosen or folder.is_absolute()):
         return _temporary_cache()
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.mkdir(exist_ok=True)
     except OSError as error:
         print(f"warning: the headers will not be kept: {error}", file=sys.stderr)
         return _temporary_cache()

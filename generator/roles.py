@@ -61,7 +61,7 @@ def decide(function: Function, overrides: Table) -> list[Argument]:
     for index, parameter in enumerate(function.parameters):
         key = f"{function.name}.{parameter.name}"
         arguments.append(_overridden(_by_rule(function, index), overrides.get(key), f"{overrides.source} {key}"))
-    return _with_sizes_inferred(arguments)
+    return _with_sizes_inferred(function, arguments)
 
 
 def _overridden(argument: Argument, override: dict[str, str | bool] | None, source: str) -> Argument:
@@ -120,13 +120,22 @@ def _by_rule(function: Function, index: int) -> Argument:
         if takes_stream or re.match("dev[A-Z]", name):
             return role(Role.DEVICE)
         if is_output:
-            return role(Role.VALUE_OUT)
+            return role(Role.VALUE_OUT if _is_one_result(function, index) else Role.RAW)
         if ctype.category != "real" and (length := _last(before, f"{RANKS}|ArraySize$|Requested$")):
             if ctype.const:
                 return role(Role.ARRAY, length=length)
             count = _last(function.parameters, f"^{length.removesuffix('Requested')}$", depth=1)
             return role(Role.ARRAY_OUT, length=length, count=count)
     return role(Role.RAW)
+
+
+def _is_one_result(function: Function, index: int) -> bool:
+    """C writes an array like one value, and cuDNN would fill it past the end of the wrapper's variable."""
+    name = function.parameters[index].name
+    is_plural = re.search("(?<!Byte)(?<![su])s$|Array$|List$|[a-z]A$", name)
+    if is_plural and _last(function.parameters, "(?i)^n$|^n[bu]|count|length|size|capacity|requested"):
+        return False
+    return bool(re.search("Get|Query", function.name) or re.search("Size(InBytes)?$", name))
 
 
 def _last(parameters: tuple[Parameter, ...], pattern: str, depth: int = 0) -> str:
@@ -153,12 +162,14 @@ def _extent(function: Function, index: int) -> str:
     return ""
 
 
-def _with_sizes_inferred(arguments: list[Argument]) -> list[Argument]:
+def _with_sizes_inferred(function: Function, arguments: list[Argument]) -> list[Argument]:
     """Hides the parameters that only say how long a host array is."""
     by_name = {argument.name: argument for argument in arguments}
     for array in arguments:
         size = by_name.get(array.length)
         if array.count:
+            if array.count not in by_name:
+                raise GeneratorError(f"an override of {function.name} names {array.count!r}, not a parameter of it")
             by_name[array.count] = replace(by_name[array.count], role=Role.COUNT)
         if size is None:
             continue
