@@ -386,6 +386,8 @@ def backend_get_attribute(descriptor, attribute_name, attribute_type=None, reque
     # A short buffer would be filled without complaint, so ask for the length first.
     cdef int code = CODES[word]
     cdef int64_t capacity = fetch(held, name, code, 0, NULL) if attribute.many or word == "CHAR" else 1
+    if capacity == 0 and word == "BACKEND_DESCRIPTOR" and not attribute.read_only:
+        capacity = SPARE  # asked for no knob choices, cuDNN counts none
     if limit is not None:
         capacity = min(capacity, limit)
     cdef Buffer buffer = Buffer((capacity + SPARE) * (1 if word == "CHAR" else SLOT))

@@ -66,7 +66,6 @@ class Builder:
         self.operations: list[Description] = []
         self.bound: dict[int, Place] = {}  # by uid
         self.written: list[Place] = []
-        self._tensors: dict[tuple[Place, Order], Description] = {}
         self._count = 0
 
     @property
@@ -79,19 +78,18 @@ class Builder:
     def virtual(self, shape: Shape, dtype: str | b.DataType = "float32", order: Order | None = None) -> Description:
         return self._tensor(dtype, shape, dense_strides(shape, order), FULL_ALIGNMENT, is_virtual=True)
 
-    def read(self, place: Place, order: Order | None = None, apart: bool = False) -> Description:
+    def read(self, place: Place, order: Order | None = None) -> Description:
         """An array, or a number that is passed by value: in float32, unless its place says float64 or int32.
 
-        With `apart` it is a tensor of its own, even if the graph already reads that place.
+        Each call gives a new tensor. Engines find their operands by uid, and lose one if two roles share it.
         """
         place = place.compact()
-        order = row_major(len(place.shape)) if order is None else order
-        if apart or (place, order) not in self._tensors:
-            strides, by_value = tidy_strides(place.shape, place.strides, order), place.buffer.on_host or None
-            tensor = self._tensor(place.dtype, place.shape, strides, place.alignment, is_by_value=by_value)
-            self._tensors[place, order] = tensor
-            self.bound[self._count] = place
-        return self._tensors[place, order]
+        strides = tidy_strides(place.shape, place.strides, row_major(len(place.shape)) if order is None else order)
+        tensor = self._tensor(
+            place.dtype, place.shape, strides, place.alignment, is_by_value=place.buffer.on_host or None
+        )
+        self.bound[self._count] = place
+        return tensor
 
     def write(self, place: Place, order: Order | None = None) -> Description:
         self.written.append(place)

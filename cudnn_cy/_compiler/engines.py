@@ -116,8 +116,11 @@ class Choice:
 
     def rivals(self) -> list[Candidate]:
         """What autotuning should time, starting with the heuristics' own choice."""
+        distinct: dict[str, Candidate] = {}
         with self._lock:
-            found = {candidate.identity: candidate for candidate in self._search(_TUNING_MODES)}.values()
+            for candidate in self._search(_TUNING_MODES):
+                distinct.setdefault(candidate.identity, candidate)
+        found = distinct.values()
         slow = [candidate for candidate in found if candidate.compiled_at_run_time][MOST_COMPILED:]
         quick = [candidate for candidate in found if not candidate.compiled_at_run_time][MOST_PRECOMPILED:]
         return [candidate for candidate in found if candidate not in slow + quick]

@@ -125,13 +125,13 @@ cdef cudnnHandle_t lend_handle(int device, void* stream) except NULL nogil:
 
 
 def current_handle(int device):
-    """This thread's handle for a GPU, borrowed, and set to the default stream."""
+    """This thread's handle for a GPU, borrowed, and set to the default stream, which the borrower must not change."""
     cdef void* previous
     cdef cudnnHandle_t handle
     driver.enter(device, &previous)
     try:
         with nogil:
-            handle = lend_handle(device, NULL)
+            handle = handle_on(device, NULL)
     finally:
         driver.leave(previous)
     return Handle.from_ptr(<uintptr_t>handle)

@@ -35,6 +35,7 @@ def test_attributes_by_keyword_property_and_name():
     assert "strides=(12, 4, 1), byte_alignment=16" in repr(x)
 
 
+@pytest.mark.since("9.8")
 def test_fractions_and_json():
     half = fractions.Fraction(1, 2)
     resample = backend.Resample(
@@ -51,6 +52,7 @@ def test_fractions_and_json():
     assert "H100" in h100().json_representation
 
 
+@pytest.mark.since("9.8")
 def test_results_outlive_everything_they_were_built_from():
     graph = convolution_graph()
     with heuristics(graph) as source:
@@ -59,7 +61,7 @@ def test_results_outlive_everything_they_were_built_from():
     gc.collect()
     junk = [tensor(9) for _ in range(200)]
     assert any(b.BackendNumericalNote.TENSOR_CORE in config.engine.numerical_note for config in configs)
-    assert all(isinstance(choice.knob_type, b.BackendKnobType) for choice in configs[0].knob_choices)
+    assert {type(choice.knob_type) for config in configs for choice in config.knob_choices} == {b.BackendKnobType}
     assert len(junk) == 200
 
 
@@ -69,6 +71,7 @@ def test_a_part_can_be_read_after_it_was_closed():
     assert operation.x.get_attribute(Name.TENSOR_UNIQUE_ID) == (1,)
 
 
+@pytest.mark.since("9.7")
 def test_a_question_about_another_descriptor():
     assert convolution_graph().is_same_topology(convolution_graph())
 
@@ -111,6 +114,7 @@ def test_misuse_raises(action, error, message):
         action()
 
 
+@pytest.mark.since("9.8")
 def test_initializing_forgets_the_attributes():
     config = backend.EngineConfig(engine=heuristics(convolution_graph()).results[0].engine)
     config.initialize()
@@ -119,6 +123,7 @@ def test_initializing_forgets_the_attributes():
         config.finalize()
 
 
+@pytest.mark.since("9.25", library=False)
 def test_a_data_type_newer_than_the_library_is_refused(library):
     code = """
         from cudnn_cy import bindings as b
@@ -134,6 +139,7 @@ def test_a_data_type_newer_than_the_library_is_refused(library):
     assert ("BYTE_BOOLEAN needs cuDNN 9.25" in refusals) == (int(version) < 92500)
 
 
+@pytest.mark.since("9.8")
 def test_random_attributes_never_crash(library):
     code = "from support.backend_fuzz import fuzz; print(fuzz(100))"
     assert int(run_python(code, ROOT / "tests", CUDNN_CY_LIBRARY=library)) > 100

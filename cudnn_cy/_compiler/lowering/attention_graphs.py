@@ -99,8 +99,6 @@ class AttentionBuilder(Builder):
             self.pointwise("IDENTITY", self._result(dq), total)
 
     def _array(self, place: Place, swapped: bool = False) -> Description:
-        """Always a new tensor: the pattern needs three, even if one array is the queries, the keys and the values."""
-        self._tensors.clear()
         order = (*place.slice((0,) * 4, (*place.shape[:3], 1), (1,) * 4).order[:3], 3)
         if swapped:
             return self.read(place.permute(SWAPPED), tuple(SWAPPED[axis] for axis in order))

@@ -150,8 +150,8 @@ def _add(
             shape=place.shape[:2] + extra + place.shape[2:], strides=place.strides[:2] + extra + place.strides[2:]
         )
 
-    def read(place: Place, apart: bool = False) -> Description:
-        return builder.read(seen(schedule.dense(place, order)), seen_order, apart)
+    def read(place: Place) -> Description:
+        return builder.read(seen(schedule.dense(place, order)), seen_order)
 
     def virtual() -> Description:
         return builder.virtual(y.shape[:2] + extra + y.shape[2:], compute, seen_order)
@@ -191,8 +191,7 @@ def _add(
     elif not only_scaled:
         total, last = tensors[-1], written[nodes[-1].output]
         if pattern.skip:
-            # To the precompiled engines, a skip that is the convolution's own input tensor means that there is none.
-            skip = read(schedule.places[pattern.skip], apart=True)
+            skip = read(schedule.places[pattern.skip])
             total = builder.pointwise("ADD", virtual(), total, skip, precision=compute, alpha2=pattern.beta)
         zero = Place(Buffer("literal", data=0.0), (), (), y.dtype)  # the engines want a bias in any case
         per_channel = views.with_axis((1,) * y.ndim, 1, y.shape[1])
