@@ -96,7 +96,9 @@ def partition(nodes: Sequence[Node], uses: Uses) -> list[Group]:
                     _absorb(group, sibling)
             open_by_operand.update(dict.fromkeys((value for value in group.operands if value.ndim), group))
         open_by_node.update(dict.fromkeys(group.nodes, group))
-        if node.op is not POINTWISE and node.op not in ANCHORS:
+        # A product that nothing reads, such as a weight's gradient, would otherwise hold its operands to the end.
+        is_final = group.anchor and all(set(uses.readers[n.output]) <= set(group.nodes) for n in group.nodes)
+        if is_final or (node.op is not POINTWISE and node.op not in ANCHORS):
             close(group)
     for group in list(dict.fromkeys(open_by_node.values())):
         close(group)

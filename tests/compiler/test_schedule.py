@@ -86,6 +86,7 @@ def test_the_order_that_people_write_reaches_a_precompiled_engine(layout):
     assert step.engine_kind == "specialized precompiled"
 
 
+@pytest.mark.since("9.14", bindings=False)
 def test_every_kind_of_engine_is_reached():
     def kind(function):
         [step] = plan(function, image(), weights()).steps
@@ -181,6 +182,22 @@ def test_a_long_chain_needs_no_recursion():
     assert sum(map(len, operations(plan(chain, image())))) == 10000
 
 
+@pytest.mark.parametrize(
+    ("function", "count"),
+    [
+        (lambda x: [x * factor for factor in range(2, 14)], 12),
+        (lambda x: sum(x * factor for factor in range(2, 14)), 24),
+        (lambda x: [dnn.exp(x) * factor for factor in range(2, 20)], 19),
+    ],
+    ids=["results", "terms", "readers"],
+)
+def test_a_wide_graph_is_split_before_cudnn_takes_exponential_time(function, count):
+    planned = plan(function, image())
+    assert [step.kind for step in planned.steps] == ["backend"] * 2
+    assert sum(map(len, operations(planned))) == count
+    assert "so many parallel branches" in planned.explain()
+
+
 def test_the_cache_is_bounded(monkeypatch):
     monkeypatch.setattr(cache, "CAPACITY", 3)
     for batch in range(1, 7):
@@ -192,3 +209,14 @@ def test_a_linear_layer_needs_no_compiling():
     specs = [dnn.Spec(shape, "float16") for shape in ((4, 10, 64), (32, 64), (32,))]
     [step] = plan(lambda x, w, bias: dnn.relu(dnn.linear(x, w, bias)), *specs).steps
     assert (step.operations, step.engine_kind) == (("matmul", "add", "relu"), "specialized precompiled")
+
+
+def test_a_result_is_computed_as_soon_as_its_operands_are():
+    def network(x, w):
+        gradients = []
+        for _ in range(8):
+            x = dnn.conv2d(x, w, padding=1)
+            gradients.append(dnn.conv_backward_filter(x, w.shape, x, padding=1))
+        return gradients
+
+    assert operations(plan(network, image(), weights())) == [("conv",), ("conv_backward_filter",)] * 8
