@@ -15,7 +15,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     cache = commands.add_parser("cache", help="list the compiled kernels and tuned choices on disk")
     cache.add_argument("--clear", action="store_true", help="remove them first")
     cache.set_defaults(command=_cache)
+    doctor = commands.add_parser("doctor", help="show the copies of cuDNN, the driver and the GPUs, and check them")
+    doctor.set_defaults(command=_doctor)
     return codegen.run(parser.parse_args(argv))
+
+
+def _doctor(arguments: argparse.Namespace) -> int:
+    from cudnn_cy._doctor import diagnose
+
+    return codegen.SUCCESS if diagnose() else codegen.CHECK_FAILED
 
 
 def _cache(arguments: argparse.Namespace) -> int:

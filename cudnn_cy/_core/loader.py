@@ -12,11 +12,11 @@ import os
 import threading
 from typing import NamedTuple
 
-from cudnn_cy._core import alias, search
+from cudnn_cy._core import alias, origin, search
 from cudnn_cy._core.errors import LibraryError
 from cudnn_cy._core.search import OVERRIDE, SONAME, Candidate, candidates
 
-__all__ = ["Candidate", "Library", "candidates", "load", "open_nvrtc"]
+__all__ = ["Candidate", "Library", "candidates", "load", "open_nvrtc", "wheel_advice"]
 
 # In an order in which each needs only those before it.
 _PARTS = ("graph", "ops", "cnn", "adv", "heuristic", "engines_precompiled", "engines_runtime_compiled")
@@ -58,9 +58,22 @@ def open_nvrtc() -> ctypes.CDLL:
     return _open(library.nvrtc, _companion_advice("NVRTC", library.cuda_major))
 
 
+def wheel_advice(wheels: list[origin.Wheel]) -> str:
+    """How to mend a folder that these wheels install into."""
+    if len(wheels) == 1:
+        return f"Mend it with `pip install --force-reinstall --no-deps {wheels[0].pin}`."
+    names = " ".join(dict.fromkeys(wheel.name for wheel in wheels))
+    return f"Its wheels overwrite each other: run `pip uninstall {names}`, then install one of them."
+
+
 def _choose() -> Candidate:
     chosen = next(search.each_candidate(), None)
     if chosen is None:
+        if wheels := search.emptied_wheels():
+            raise LibraryError(
+                f"{wheels[0].pin} is installed, but its {SONAME} is gone, as happens when the wheel for another CUDA "
+                f"is uninstalled. {wheel_advice(wheels[:1])}"
+            )
         others = "".join(f" {path} is of another major version." for path in search.other_majors())
         raise LibraryError(
             f"cuDNN 9 ({SONAME}) was not found in a wheel on sys.path, a conda environment, CUDNN_PATH or the system's "
@@ -80,6 +93,8 @@ def _load(chosen: Candidate) -> Library:
     parts = _find_parts(chosen.path, folder)
     advice = _reinstall_advice(folder)
     _check_no_other_copy(chosen.path, parts, loaded)
+    if mixture := origin.mixture([*parts.values(), chosen.path]):
+        raise LibraryError(f"Two releases of cuDNN are mixed: {mixture}. {advice}")
 
     version, cuda_major = _release(_open(parts["graph"], advice), advice)
     nvrtc_soname = "libnvrtc.so.11.2" if cuda_major == 11 else f"libnvrtc.so.{cuda_major}"
@@ -169,7 +184,7 @@ def _check_release(part: str, path: str, graph: str, version: int, advice: str) 
     try:
         found = ctypes.c_int.in_dll(library, f"cudnn_{part}_infer_version").value
         expected = ctypes.c_int.in_dll(library, "cudnn_graph_version").value
-    except ValueError:  # the other parts carry no version, but share so many symbols that a mismatch fails to load
+    except ValueError:  # the other parts carry no version; `origin` answers for them
         return
     if found != expected:
         other = f"{found >> 16}.{found >> 8 & 0xFF}.{found & 0xFF}"
@@ -247,14 +262,8 @@ def _text(version: int) -> str:
 def _reinstall_advice(folder: str) -> str:
     if os.path.isdir(os.path.join(folder, "..", "conda-meta")):
         return "Mend it with `conda install --force-reinstall -c conda-forge libcudnn`."
-    site = glob.escape(os.path.normpath(os.path.join(folder, "..", "..", "..")))
-    wheels = sorted(os.path.basename(path) for path in glob.glob(f"{site}/nvidia_cudnn_cu*.dist-info"))
-    pins = [wheel.removesuffix(".dist-info").replace("-", "==").replace("_", "-") for wheel in wheels]
-    if len(pins) > 1:
-        names = " ".join(pin.partition("==")[0] for pin in pins)
-        return f"Its wheels overwrite each other: run `pip uninstall {names}`, then install one of them."
-    if pins:
-        return f"Mend it with `pip install --force-reinstall --no-deps {pins[0]}`."
+    if wheels := origin.wheels_of(folder):
+        return wheel_advice(wheels)
     return (
         f"Reinstall that copy, or get another with `pip install 'cudnn-cy[cu12]'` (cu13 for CUDA 13) and unset "
         f"{OVERRIDE} if it is set."

@@ -9,6 +9,8 @@ import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from cudnn_cy._core import origin
+
 SONAME = "libcudnn.so.9"
 OVERRIDE = "CUDNN_CY_LIBRARY"
 
@@ -49,6 +51,18 @@ def other_majors() -> list[str]:
     """Copies of cuDNN of another major version, in the same places."""
     paths = (path for folder, _, _ in _places() for path in glob.glob(f"{glob.escape(folder)}/libcudnn.so.[0-9]*"))
     return sorted({os.path.realpath(path) for path in paths if not os.path.basename(path).startswith(SONAME)})
+
+
+def wheels() -> list[list[origin.Wheel]]:
+    """The cuDNN wheels of each folder on sys.path that has any."""
+    sites = dict.fromkeys(os.path.realpath(entry) for entry in sys.path if isinstance(entry, str))
+    return [found for site in sites if (found := origin.wheels_in(site))]
+
+
+def emptied_wheels() -> list[origin.Wheel]:
+    """Wheels that count as installed although their main library is gone."""
+    each = (wheel for site in wheels() for wheel in site)
+    return [w for w in each if any(os.path.basename(p) == SONAME and not os.path.exists(p) for p in w.files)]
 
 
 def mapped_files(prefix: str) -> list[str]:

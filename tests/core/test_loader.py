@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from support import installations
 
 from cudnn_cy._core import errors, loader
 
@@ -52,13 +53,7 @@ def real():
 
 @pytest.fixture
 def folder(tmp_path, real):
-    """A whole installation: cuDNN, cuBLASLt and NVRTC."""
-    folder = tmp_path / "a copy é" / "lib"
-    folder.mkdir(parents=True)
-    for path in (*Path(real.path).parent.glob("libcudnn*.so.9"), *Path(real.nvrtc).parent.glob("libnvrtc*.so.*")):
-        (folder / path.name).symlink_to(path)
-    (folder / f"libcublasLt.so.{real.cuda_major}").symlink_to(real.cublas_lt)
-    return folder
+    return installations.linked(tmp_path / "a copy é" / "lib", real)
 
 
 def only_from(report, real):
@@ -189,14 +184,46 @@ def test_another_copy_already_loaded(tmp_path, real):
     assert real.path in error
 
 
-@pytest.mark.parametrize("part", ["graph", "ops", "cnn", "adv", "heuristic", "engines_runtime_compiled"])
-def test_mixed_releases(folder, part):
-    other = os.environ.get("CUDNN_CY_TEST_OTHER_LIBRARY")
-    if not other:
-        pytest.skip("CUDNN_CY_TEST_OTHER_LIBRARY does not name the libcudnn.so.9 of a second release")
-    (folder / f"libcudnn_{part}.so.9").unlink()
-    (folder / f"libcudnn_{part}.so.9").symlink_to(Path(other).with_name(f"libcudnn_{part}.so.9"))
-    assert str(folder) in load(CUDNN_CY_LIBRARY=folder / "libcudnn.so.9")["error"]
+PARTS = ["", "_graph", "_ops", "_cnn", "_adv", "_heuristic", "_engines_precompiled", "_engines_runtime_compiled"]
+# Leaves what the files themselves tell, as with copies that no installer made.
+HIDE_RECORDS = "from cudnn_cy._core import origin; origin.mixture = lambda paths: None\n"
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_mixed_releases(folder, real, part):
+    file = folder / f"libcudnn{part}.so.9"
+    file.unlink()
+    file.symlink_to(installations.other_release().with_name(file.name))
+    error = load(CUDNN_CY_LIBRARY=folder / "libcudnn.so.9")["error"]
+    assert all(text in error for text in ("are mixed", str(file), real.version_text, "pip install")), error
+    if part:
+        assert str(folder) in load(HIDE_RECORDS, CUDNN_CY_LIBRARY=folder / "libcudnn.so.9")["error"]
+
+
+def test_a_release_is_told_by_a_file_name(folder, real):
+    """The layout of archives, conda and distributions. Neighbouring releases link, as this copy does."""
+    for name, version in (("libcudnn.so.9", real.version_text), ("libcudnn_cnn.so.9", "9.0.99")):
+        shutil.copy(folder / name, folder / f"{name[:-1]}{version}")
+        (folder / name).unlink()
+        (folder / name).symlink_to(f"{name[:-1]}{version}")
+    assert f"{folder}/libcudnn_cnn.so.9 is 9.0.99" in load(CUDNN_CY_LIBRARY=folder / "libcudnn.so.9")["error"]
+
+
+def test_a_file_copied_over_that_of_a_wheel(tmp_path, real):
+    file = installations.wheel(tmp_path, real) / "libcudnn.so.9"
+    assert load(CUDNN_CY_LIBRARY=file)["version"] == real.version
+    installations.replace(file, installations.other_release())
+    error = load(CUDNN_CY_LIBRARY=file)["error"]
+    assert f"{file} is not the file of that wheel" in error
+    assert f"pip install --force-reinstall --no-deps nvidia-cudnn-cu12=={real.version_text}.1" in error
+
+
+def test_a_wheel_whose_files_another_took_with_it(tmp_path, real):
+    shutil.rmtree(installations.wheel(tmp_path, real))
+    hide = HIDE_WHEELS + HIDE_SYSTEM + "search._conda_prefixes = list\n"
+    error = load(f"{hide}import sys; sys.path.insert(0, {str(tmp_path)!r})\n")["error"]
+    assert "libcudnn.so.9 is gone" in error
+    assert "pip install --force-reinstall --no-deps nvidia-cudnn-cu12==" in error
 
 
 USES = {
