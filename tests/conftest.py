@@ -29,6 +29,29 @@ def missing_driver():
     return "needs a CUDA driver, or NVIDIA's stub of it as libcuda.so.1 on LD_LIBRARY_PATH"
 
 
+@functools.cache
+def missing_descriptions():
+    from cudnn_cy import bindings as b
+    from cudnn_cy._compiler.target import Target
+
+    try:
+        Target.resolve("h100")
+    except b.NotSupportedError as error:
+        return str(error)
+    return None
+
+
+def missing_release(version, library=True, bindings=True):
+    from cudnn_cy import bindings as b
+
+    number = 90000 + 100 * int(version.removeprefix("9."))
+    if bindings and number > b.VERSION:
+        return f"needs the bindings of cuDNN {version}, and these are of 9.{b.MINOR}"
+    if library and b.get_version() < number:
+        return f"needs cuDNN {version}, and 9.{b.get_version() // 100 % 100} is loaded"
+    return None
+
+
 def pytest_configure(config):
     # One new disk cache for the run, which its workers and their child processes inherit.
     if not hasattr(config, "workerinput"):
@@ -41,4 +64,9 @@ def pytest_runtest_setup(item):
         if item.get_closest_marker(marker) and (reason := missing()):
             if os.environ.get("CUDNN_CY_REQUIRE_GPU") == "1":
                 pytest.fail(reason, pytrace=False)
+            pytest.skip(reason)
+    if item.get_closest_marker("planning") and (reason := missing_descriptions()):
+        pytest.skip(reason)
+    for marker in item.iter_markers("since"):
+        if reason := missing_release(*marker.args, **marker.kwargs):
             pytest.skip(reason)

@@ -21,12 +21,14 @@ def run_example(name="backend_convolution.py", **environment):
 
 
 @pytest.mark.gpu
+@pytest.mark.since("9.8", library=False)
 def test_it_runs_on_tensor_cores_and_agrees_with_float64():
     output = run_example()
     assert ENGINE.search(output)
     assert "agrees with float64" in output
 
 
+@pytest.mark.since("9.8")
 def test_without_a_gpu_it_says_so_and_plans_for_an_h100():
     output = run_example(CUDA_VISIBLE_DEVICES="")
     assert "no GPU" in output
@@ -40,6 +42,7 @@ def test_the_fused_block_is_one_step_and_agrees_with_float64():
     assert "differs from float64" in output
 
 
+@pytest.mark.since("9.8")
 def test_the_fused_block_is_planned_without_a_gpu():
     output = run_example("fused_block.py", CUDA_VISIBLE_DEVICES="")
     assert "no GPU" in output

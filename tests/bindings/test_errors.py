@@ -96,18 +96,22 @@ def test_a_handle_needs_a_gpu():
     assert run_python(code, CUDA_VISIBLE_DEVICES="") == "refused"
 
 
-GRAPH = b.GnnCscGraph(None, None, None, None, 0, 0, 0, b.DataType.INT32, None)
+def graph():
+    return b.GnnCscGraph(None, None, None, None, 0, 0, 0, b.DataType.INT32, None)
+
+
 NEWER = {
     "cudnnCausalConv1dForward": lambda: b.causal_conv_1d_forward(None, *[None] * 4, 0, 0, 0, 0, 0, 0),
     "cudnnLongFFTCausalConv1dGetBufferSizes": lambda: b.long_fft_causal_conv_1d_get_buffer_sizes(-1, -1, -1, -1, 0),
-    "cudnnGnnAggSimpleForward": lambda: b.gnn_agg_simple_forward(None, GRAPH, *[None] * 5, -1, -1, -1, 0, 0),
+    "cudnnGnnAggSimpleForward": lambda: b.gnn_agg_simple_forward(None, graph(), *[None] * 5, -1, -1, -1, 0, 0),
     "cudnnGnnMhaSimpleForward": lambda: b.gnn_mha_simple_forward(
-        None, GRAPH, *[None] * 9, -1, 0, b.GnnMhaParams(b.GnnActivationOp.LINEAR, 0.0, 0, 0), 0
+        None, graph(), *[None] * 9, -1, 0, b.GnnMhaParams(b.GnnActivationOp.LINEAR, 0.0, 0, 0), 0
     ),
 }
 
 
 @pytest.mark.parametrize("function", NEWER)
+@pytest.mark.since("9.29", library=False)
 def test_a_newer_function_reaches_the_library_or_names_its_version(function):
     library = loader.load()
     with pytest.raises(b.CudnnError) as caught:
@@ -118,6 +122,7 @@ def test_a_newer_function_reaches_the_library_or_names_its_version(function):
     assert isinstance(caught.value, b.NotSupportedError) or not is_missing
 
 
+@pytest.mark.since("9.29", library=False)
 def test_a_function_that_an_older_library_lacks_names_itself_and_the_version(other_library):
     code = """
         from cudnn_cy import bindings as b
@@ -134,6 +139,7 @@ def test_a_function_that_an_older_library_lacks_names_itself_and_the_version(oth
     assert afterwards == "0"
 
 
+@pytest.mark.since("9.29", library=False)
 def test_arguments_of_the_newer_functions_are_checked():
     with pytest.raises(TypeError, match="x must be on the GPU"):
         b.causal_conv_1d_forward(None, np.zeros(4), None, None, None, 1, 1, 1, 1, 0, 0)
@@ -142,7 +148,7 @@ def test_arguments_of_the_newer_functions_are_checked():
     with pytest.raises(TypeError, match="graph must be a GnnCscGraph"):
         b.gnn_agg_simple_forward(None, None, *[None] * 5, 1, 1, 1, 0, 0)
     with pytest.raises(TypeError, match=r"GnnCscGraph\.csc_offsets must be on the GPU"):
-        b.gnn_agg_simple_forward(None, GRAPH._replace(csc_offsets=np.zeros(2)), *[None] * 5, 1, 1, 1, 0, 0)
+        b.gnn_agg_simple_forward(None, graph()._replace(csc_offsets=np.zeros(2)), *[None] * 5, 1, 1, 1, 0, 0)
 
 
 def test_the_log_callback_gets_whole_messages():

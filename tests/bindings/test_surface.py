@@ -52,7 +52,7 @@ def parameters_like(pattern):
 
 def test_every_c_function_has_a_python_one():
     c_names = re.findall(r"^cdef [\w *]+ (cudnn\w+)\(", (FOLDER / "capi.pxd").read_text(), flags=re.M)
-    assert len(c_names) == 243
+    assert len(c_names) == 243 if b.MINOR == 29 else len(c_names) >= 218
     assert sorted(map(snake, c_names)) == sorted(FUNCTIONS)
     for c_name in c_names:
         assert c_name in getattr(b, snake(c_name)).__doc__
