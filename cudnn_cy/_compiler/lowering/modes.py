@@ -6,13 +6,14 @@ Some of cuDNN's modes do not give what their name promises; those are composed o
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from cudnn_cy import bindings as b
-from cudnn_cy._compiler.descriptions import Builder, Description
+from cudnn_cy._compiler.descriptions import Builder, Description, Refused
 from cudnn_cy._compiler.places import Order, Place
 from cudnn_cy._ir import leaves, pointwise
 from cudnn_cy._ir.graph import Node, Shape, Value
@@ -25,6 +26,14 @@ _MODES |= {name: f"CMP_{name.upper()}" for name in ("eq", "gt", "ge", "lt", "le"
 _MODES |= {"logical_and": "MUL", "logical_or": "MAX"}
 _FACTORS = {"elu": "elu_alpha", "softplus": "softplus_beta"}
 _LARGEST = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
+# cuDNN's time to finalize a graph triples with each operation that reads nothing computed, and doubles with each
+# reader of one computed tensor. These many take some hundredths of a second.
+MOST_SOURCES, MOST_READERS = 10, 16
+_RESULTS = ("ydesc", "dxdesc", "cdesc", "y", "dx", "dw")
+
+
+class TooWide(Refused):
+    """Too much of the graph could run side by side."""
 
 
 class Term(NamedTuple):
@@ -73,6 +82,20 @@ def add_nodes(
         if y.dtype in _LARGEST and (y in results or node.name == "cast"):
             term = _saturated(term.operands[0] if node.name == "cast" else term, _LARGEST[y.dtype])
         tensors[y] = writer.add(term, {}, results.get(y, inner))
+    _check_width(builder.operations)
+
+
+def _check_width(operations: Sequence[Description]) -> None:
+    readers: Counter[int] = Counter()
+    sources = 0
+    for operation in operations:
+        uids = {name: x.get("unique_id") for name, x in operation.attributes if getattr(x, "kind", "") == "Tensor"}
+        computed = readers.keys() & uids.values()
+        sources += not computed
+        readers.update(computed)
+        readers.update({uid: 0 for name, uid in uids.items() if name in _RESULTS})
+    if sources > MOST_SOURCES or max(readers.values()) > MOST_READERS:
+        raise TooWide("cuDNN would take very long over so many parallel branches in one step")
 
 
 def _shape(tensor: Description) -> Shape:

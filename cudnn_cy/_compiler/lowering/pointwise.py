@@ -41,7 +41,8 @@ def _group(schedule: Schedule, group: Group) -> None:
             if len(nodes) > 1 and not isinstance(refusal, _RowTooLong):
                 half = len(nodes) // 2
                 schedule.lower_all(nodes[:half])
-                return schedule.lower_all(nodes[half:], "cuDNN has no engine for these and the steps before together")
+                reason = "cuDNN has no engine for these and the steps before together"
+                return schedule.lower_all(nodes[half:], str(refusal) if isinstance(refusal, modes.TooWide) else reason)
     if len(nodes) > 1 or not _fixed(schedule, group.last, operands, results[group.last.output], order):
         schedule.add(generic.elementwise(nodes, operands, results, order), nodes, results)
     return None
