@@ -34,7 +34,7 @@ _VERSION_PART = re.compile(r"^\s*#\s*define\s+CUDNN_(?:\w+_)?(MAJOR|MINOR|PATCH)
 class Header:
     path: Path
     text: str
-    code: str  # the text without its comments
+    code: str  # the text without its comments, line for line
 
     @property
     def version(self) -> tuple[int, ...] | None:
@@ -129,8 +129,12 @@ def _read(path: Path) -> Header:
     is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     # Only comments hold anything but ASCII, so their encoding does not matter.
     text = content.decode("utf-16" if is_wide else "utf-8-sig", errors="replace")
-    text = re.sub(r"\r+\n|\r", "\n", text).rstrip("\x1a")
-    return Header(path, text, _COMMENT_OR_STRING.sub(lambda found: found[0] if found[0][0] == '"' else " ", text))
+    text = re.sub(r"\r+\n|\r", "\n", text).replace("\N{NO-BREAK SPACE}", " ").rstrip("\x1a")
+    return Header(path, text, _COMMENT_OR_STRING.sub(_blank_comment, text))
+
+
+def _blank_comment(found: re.Match[str]) -> str:
+    return found[0] if found[0].startswith('"') else " " + "\n" * found[0].count("\n")
 
 
 def _check_whole(header: Header) -> None:
@@ -140,6 +144,10 @@ def _check_whole(header: Header) -> None:
         raise GeneratorError(f"{header.path} is truncated: it ends inside an #if")
     if not re.search(r";|#\s*(define|include)", header.code):
         raise GeneratorError(f"{header.path} is truncated, or no header: it declares nothing")
+    for number, line in enumerate(header.code.split("\n"), 1):
+        # In a macro, such a character is no error to the compiler, and the constant would just be lost.
+        if not _COMMENT_OR_STRING.sub("", line).isascii():
+            raise GeneratorError(f"{header.path}:{number}: a character outside ASCII, in code")
 
 
 def _check_one_release(headers: Headers) -> None:

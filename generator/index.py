@@ -32,7 +32,7 @@ def list_releases() -> Listing:
         return Listing(**answer)
     done = pip("index", "versions", PROJECT)
     listed = re.search(r"^Available versions: (.*)", done.stdout, flags=re.M)
-    return Listing(listed[1].split(", ")) if listed else Listing([], problems=[last_words(done)])
+    return Listing(listed[1].split(", ")) if listed else Listing([], problems=[_last_words(done)])
 
 
 def fetch_headers(version: str, folder: Path) -> None:
@@ -51,8 +51,8 @@ def pip(*arguments: str | Path) -> subprocess.CompletedProcess[str]:
     return subprocess.run(command, capture_output=True, text=True, errors="replace")
 
 
-def last_words(done: subprocess.CompletedProcess[str], lines: int = 1) -> str:
-    return "\n".join((done.stderr.strip() or done.stdout.strip()).splitlines()[-lines:])
+def _last_words(done: subprocess.CompletedProcess[str]) -> str:
+    return done.stderr.strip().rpartition("\n")[2]
 
 
 def _require_pip() -> None:
@@ -74,7 +74,7 @@ def _download(version: str, folder: Path) -> list[str]:
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         done = pip("download", "--no-deps", "--only-binary=:all:", "--dest", scratch, f"{PROJECT}=={version}")
         if done.returncode:
-            return [last_words(done)]
+            return [_last_words(done)]
         try:
             pip_client.extract_headers(next(Path(scratch).glob("*.whl")), folder)
         except zipfile.BadZipFile as error:

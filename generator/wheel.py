@@ -30,8 +30,6 @@ def build_wheel(package: Path, files: dict[str, str], version: str, folder: Path
         (source / "setup.cfg").write_text(f"[egg_info]\ntag_build = +cudnn{version}\n", encoding="utf-8")
         done = index.pip("wheel", "--no-deps", "--wheel-dir", built, source)
         if done.returncode:
-            raise GeneratorError(
-                f"pip could not build the wheel, which needs a C compiler:\n{index.last_words(done, 60)}"
-            )
+            raise GeneratorError(f"pip could not build the wheel:\n{done.stderr.rstrip()}")
         [wheel] = built.glob("*.whl")
         return Path(shutil.move(wheel, folder / wheel.name))

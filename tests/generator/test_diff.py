@@ -60,7 +60,7 @@ def test_a_future_release(changes, installed_headers, headers):
     found = changes(installed_headers, make_future(headers))
     assert [change[:3] for change in found if change[3]] == [
         ("function", "cudnnBackendInitialize", "removed"),
-        ("function", "cudnnCTCLoss_v8", "removed"),
+        ("function", "cudnnQueryRuntimeError", "removed"),
     ]
     assert {change[:2] for change in found if change[2] == "added"} >= {
         ("function", "cudnnWidgetForward"),
@@ -75,7 +75,7 @@ def test_a_future_release(changes, installed_headers, headers):
 def test_text_marks_what_breaks(command, installed_headers, headers):
     status, output, _ = command("diff", installed_headers, make_future(headers), "--check")
     assert status == 1
-    assert "\n! removed    cudnnCTCLoss_v8\n" in output
+    assert "\n! removed    cudnnQueryRuntimeError\n" in output
     assert "\n  added      CUDNN_WIDGET_MODE_3D: 7 in cudnnWidgetMode_t\n" in output
     assert output.endswith("cuDNN 9.29.0 to 9.99.0: 16 changes; 2 would break callers (!)\n")
 

@@ -45,7 +45,7 @@ def test_all_that_is_new_is_bound(generate, headers, tmp_path):
     assert "cdef class WidgetDescriptor(Descriptor)" in (out / "descriptors.pxd").read_text()
     assert "xdesc: _Attribute[Tensor] = _Attribute(90000)" in (out / "backend.py").read_text()
     for path in [*out.glob("*.py"), *out.glob("*.pyi"), *out.glob("*.pyx")]:
-        assert not re.search("ctc_loss_v8|backend_initialize", path.read_text()), path
+        assert not re.search("query_runtime_error|backend_initialize", path.read_text()), path
         if path.suffix != ".pyx":
             compile(path.read_text(), path, "exec")
 
@@ -76,7 +76,7 @@ def test_the_warnings_lines_settle_what_is_undecided(generate, headers, data, tm
 def test_an_override_that_matches_nothing_is_a_warning(generate, headers, tmp_path):
     status, printed = generate("--headers", make_future(headers), "--out", tmp_path / "out")
     assert status == 0
-    assert "warning: functions.toml [parameters] cudnnCTCLoss_v8.labels matches nothing" in printed
+    assert "warning: functions.toml [parameters] cudnnQueryRuntimeError.tag matches nothing" in printed
 
 
 @pytest.mark.parametrize(

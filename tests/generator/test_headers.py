@@ -100,6 +100,13 @@ def test_every_truncation_names_the_file(headers):
         (headers / name).write_bytes(whole)
 
 
+def test_a_stray_character_does_not_lose_a_constant(is_current, refusal, headers):
+    edit(headers / "cudnn_graph.h", "CUDNN_DIM_MAX 8", "CUDNN_DIM_MAX\N{NO-BREAK SPACE}8")
+    assert is_current(headers)
+    (headers / "cudnn.h").write_text(f"/*\n*/\n#define CUDNN_X 1é\n{(headers / 'cudnn.h').read_text()}")
+    assert "cudnn.h:3: a character outside ASCII" in refusal(headers)
+
+
 def test_a_missing_header_is_named(refusal, headers):
     (headers / "cudnn_adv.h").unlink()
     assert f"{headers / 'cudnn_adv.h'} is missing" in refusal(headers)

@@ -17,7 +17,7 @@ x = b.TensorDescriptor()
 x.set_4d(b.TensorFormat.NHWC, b.DataType.HALF, 1, 2, 3, 4)
 assert x.get_size_in_bytes() == 48
 assert (b.MINOR, b.WIDGET_MAX_TEETH, b.WidgetMode.MODE_3D) == (99, 32, 7)
-assert not hasattr(b, "ctc_loss_v8") and hasattr(b.backend.OperationWidget, "xdesc")
+assert not hasattr(b, "query_runtime_error") and hasattr(b.backend.OperationWidget, "xdesc")
 assert list(inspect.signature(b.WidgetDescriptor.set).parameters) == ["self", "mode", "lambda_", "dim_a"]
 with pytest.raises(b.NotSupportedError, match="cudnnWidgetPolish"):
     b.widget_polish(from_=1, is_=True, include_=2, table=0)

@@ -64,6 +64,6 @@ def make_future(folder):
     add_member(folder, "cudnnBackendDescriptorType_t", "CUDNN_BACKEND_OPERATION_WIDGET_DESCRIPTOR = 900")
     add_member(folder, "cudnnBackendAttributeName_t", "CUDNN_ATTR_OPERATION_WIDGET_XDESC = 90000")
     add_member(folder, "cudnnBackendAttributeName_t", "CUDNN_ATTR_OPERATION_WIDGET_TEETH = 90001")
-    remove_function(folder / "cudnn_adv.h", "cudnnCTCLoss_v8")
+    remove_function(folder / "cudnn_graph.h", "cudnnQueryRuntimeError")
     remove_function(folder / "cudnn_graph.h", "cudnnBackendInitialize")
     return folder
