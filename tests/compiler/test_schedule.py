@@ -134,6 +134,7 @@ def test_the_generic_kernel_is_the_last_resort():
     assert kinds(lambda x: x.sum(), "float16") == ["fixed"]
 
 
+@pytest.mark.since("9.2")
 def test_options_narrow_the_engines():
     specs = image(dtype="float32"), weights(dtype="float32")
     [exact], [fast] = (plan(dnn.conv2d, *specs, allow_tf32=flag).steps for flag in (False, True))
