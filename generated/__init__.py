@@ -260,7 +260,6 @@ from .constants import (
     SEV_INFO_EN,
     SEV_WARNING_EN,
     VERSION,
-    WARN_DEPRECATED,
 )
 from .descriptors import (
     ActivationDescriptor,
@@ -705,7 +704,6 @@ __all__ = [
     "SEV_INFO_EN",
     "SEV_WARNING_EN",
     "VERSION",
-    "WARN_DEPRECATED",
     "ActivationDescriptor",
     "AttnDescriptor",
     "BackendDescriptor",

@@ -7,7 +7,6 @@ ctypedef void* cudaStream_t
 ctypedef void* cudaGraph_t
 
 cdef enum:
-    CUDNN_WARN_DEPRECATED = 1
     CUDNN_MAJOR = 9
     CUDNN_MINOR = 29
     CUDNN_PATCHLEVEL = 0

@@ -3,7 +3,6 @@
 
 from typing import Final
 
-WARN_DEPRECATED: Final = 1
 MAJOR: Final = 9
 MINOR: Final = 29
 PATCHLEVEL: Final = 0

@@ -45,7 +45,7 @@ def _declarations(unit: Any) -> Api:
     definitions = []
     for cursor in unit.cursor.get_children():
         name = cursor.spelling
-        if cursor.kind == CursorKind.MACRO_DEFINITION and name.startswith("CUDNN_"):
+        if cursor.kind == CursorKind.MACRO_DEFINITION and name.startswith("CUDNN_") and cursor.location.file:  # not -D
             definitions.append(cursor)
         elif cursor.kind == CursorKind.FUNCTION_DECL:
             api.functions[name] = _function(cursor, cursor.result_type)
