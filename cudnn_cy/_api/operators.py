@@ -10,7 +10,17 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from cudnn_cy._core import dtypes, views
-from cudnn_cy._ops import activation, arithmetic, conversion, indexing, logic, product, reduction
+from cudnn_cy._ops import (
+    activation,
+    arithmetic,
+    conversion,
+    indexing,
+    logic,
+    positions,
+    probabilities,
+    product,
+    reduction,
+)
 from cudnn_cy._ops import shape as shapes
 
 _Function = Callable[..., Any]
@@ -165,6 +175,8 @@ class Operators:
     relu, sigmoid, tanh = map(_method, (activation.relu, activation.sigmoid, activation.tanh))
     sum, mean, prod = map(_method, (reduction.sum, reduction.mean, reduction.prod))
     amax, amin = map(_method, (reduction.amax, reduction.amin))
+    argmax, argmin = map(_method, (positions.argmax, positions.argmin))
+    softmax, log_softmax = map(_method, (probabilities.softmax, probabilities.log_softmax))
     norm, var, std = map(_method, (reduction.norm, reduction.var, reduction.std))
     flatten, squeeze, unsqueeze = map(_method, (shapes.flatten, shapes.squeeze, shapes.unsqueeze))
     transpose, broadcast_to = map(_method, (shapes.transpose, shapes.broadcast_to))

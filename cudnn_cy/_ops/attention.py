@@ -42,6 +42,7 @@ def scaled_dot_product_attention(
     float16 and bfloat16 run on cuDNN's fused engines, which keep no scores in memory.
     """
     q, k, v = _checked(query, key, value)
+    is_causal, enable_gqa = checks.flag(_NAME, "is_causal", is_causal), checks.flag(_NAME, "enable_gqa", enable_gqa)
     rank = max(q.ndim, k.ndim, v.ndim)
     q, k, v = (with_rank(x, max(rank, 3)) for x in (q, k, v))
     batch, heads = broadcast_shapes([x.shape[:-3] for x in (q, k, v)], _NAME), _heads(q, k, v, enable_gqa)

@@ -48,6 +48,13 @@ def number(name: str, argument: str, x: object) -> float:
     return x
 
 
+def flag(name: str, argument: str, x: object) -> bool:
+    """A truth value that the compiler must know. An array would otherwise count as True, whatever it holds."""
+    if isinstance(x, Value) and not x.weak:
+        raise TypeError(f"{name}: {argument} must be True or False, not {describe(x)}")
+    return bool(static(x))
+
+
 def integer(name: str, argument: str, x: Any) -> int:
     if isinstance(x, bool) or not hasattr(x, "__index__"):
         found = "a float" if isinstance(x, Value) and x.weak else describe(x)

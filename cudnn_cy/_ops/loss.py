@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from cudnn_cy._core import dtypes
-from cudnn_cy._ir import ctc, softmax, tables
+from cudnn_cy._ir import ctc, promotion, softmax, tables
 from cudnn_cy._ir.graph import Value
 from cudnn_cy._ir.pointwise import cast, pointwise, where, widen
 from cudnn_cy._ir.reduction import reduce
@@ -23,7 +23,9 @@ _REDUCTIONS = ("none", "mean", "sum")
 def _reduction(name: str, reduction: str, size_average: bool | None, reduced: bool | None) -> str:
     """The two flags are PyTorch's older way to say it."""
     if size_average is not None or reduced is not None:
-        return "none" if reduced is False else "sum" if size_average is False else "mean"
+        if reduced is not None and not checks.flag(name, "reduce", reduced):
+            return "none"
+        return "mean" if size_average is None or checks.flag(name, "size_average", size_average) else "sum"
     checks.choice(name, "reduction", reduction, _REDUCTIONS)
     return reduction
 
@@ -50,6 +52,8 @@ def _of_labels(
     name: str, x: Value, axis: int, weights: Value | None, target: object, ignore: object, how: str, smoothing: float
 ) -> Value:
     labels, classes, shape = indices(name, "target", target), x.shape[axis], x.shape[:axis] + x.shape[axis + 1 :]
+    if not shape and labels.shape == (1,):  # PyTorch takes that for the label of a single sample
+        labels = reshape(labels, ())
     if labels.shape != shape:
         raise ValueError(
             f"{name}: for input of shape {x.shape}, target must have the shape {shape}, not {labels.shape}"
@@ -125,12 +129,14 @@ def cross_entropy(
     if not 0 <= smoothing <= 1:
         raise ValueError(f"{name}: label_smoothing must be between 0 and 1, not {smoothing}")
     x, axis, weights = _scores(name, input, weight)
-    x = softmax.log_softmax(x, axis)
     if not dtypes.is_floating(checks.array(name, "target", target).dtype):
+        x = softmax.log_softmax(x, axis)
         return cast(_of_labels(name, x, axis, weights, target, ignore_index, how, smoothing), input.dtype)
     if checks.integer(name, "ignore_index", ignore_index) >= 0:
         raise ValueError(f"{name}: ignore_index has no meaning for a target of probabilities")
-    return cast(_of_probabilities(x, axis, weights, target, how, smoothing), input.dtype)
+    dtype = promotion.result_type([input, target])
+    x = softmax.log_softmax(cast(x, promotion.accumulator(dtype)), axis)
+    return cast(_of_probabilities(x, axis, weights, target, how, smoothing), dtype)
 
 
 def _lengths(argument: str, given: object, batch: int, limit: int, dtype: str) -> tuple[Value, Sequence[int] | None]:
@@ -186,6 +192,7 @@ def ctc_loss(
     name = "ctc_loss"
     x, labels = checks.floating(name, "log_probs", log_probs), indices(name, "targets", targets)
     checks.choice(name, "reduction", reduction, _REDUCTIONS)
+    zero_infinity = checks.flag(name, "zero_infinity", zero_infinity)
     if x.ndim not in (2, 3) or 0 in (x.shape[0], x.shape[-1]):
         raise ValueError(f"{name}: log_probs must be (T, N, C) or (T, C), with frames and classes, not {x.shape}")
     if x.ndim == 2:
@@ -208,9 +215,7 @@ def ctc_loss(
         where(valid, where(too_long, 0, durations), 0),
         where(valid, pointwise("minimum", lengths, longest), 0),
     )
-    losses = (
-        ctc.CTC(x, *operands, blank=blank, zero_infinity=bool(zero_infinity)) if batch else full((0, 1), 0, x.dtype)
-    )
+    losses = ctc.CTC(x, *operands, blank=blank, zero_infinity=zero_infinity) if batch else full((0, 1), 0, x.dtype)
     losses = where(valid, where(pointwise("eq", losses, math.inf), 0, losses) if zero_infinity else losses, math.nan)
     if reduction == "none":
         return cast(reshape(losses, log_probs.shape[1:-1]), log_probs.dtype)

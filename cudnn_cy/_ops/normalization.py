@@ -13,7 +13,7 @@ from cudnn_cy._ir.pointwise import cast, pointwise
 from cudnn_cy._ir.reduction import reduce
 from cudnn_cy._ir.response_norm import LRN
 from cudnn_cy._ops import checks
-from cudnn_cy._tracing import operation, static, update
+from cudnn_cy._tracing import operation, update
 
 __all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "local_response_norm", "rms_norm"]
 
@@ -115,7 +115,7 @@ def batch_norm(
     In training it uses the batch's statistics, and moves the running ones towards them in place; the running variance
     is unbiased. Otherwise it uses the running statistics.
     """
-    name, training = "batch_norm", static(training)
+    name, training = "batch_norm", checks.flag("batch_norm", "training", training)
     x, eps = _input(name, input, 2), _eps(name, eps)
     weight, bias = _per_channel(name, x, weight=weight, bias=bias)
     running = _running(name, x, running_mean, running_var, None if training else "training is False")
@@ -149,7 +149,7 @@ def instance_norm(
 
     Running statistics move in place towards the batch's average. With `use_input_stats=False` they are used instead.
     """
-    name, use_input_stats = "instance_norm", static(use_input_stats)
+    name, use_input_stats = "instance_norm", checks.flag("instance_norm", "use_input_stats", use_input_stats)
     x, eps = _input(name, input, 2), _eps(name, eps)
     weight, bias = _per_channel(name, x, weight=weight, bias=bias)
     running = _running(name, x, running_mean, running_var, None if use_input_stats else "use_input_stats is False")

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from cudnn_cy._core import dtypes
 from cudnn_cy._ir.graph import Value
 from cudnn_cy._ir.views import broadcast_to, cat, embed, full, narrow, strided_slice, with_axis
@@ -14,8 +16,12 @@ __all__ = ["pad"]
 
 
 def _constant(x: Value, margins: Sequence[tuple[int, int]], fill: float) -> Value:
-    if not dtypes.is_floating(x.dtype):
-        fill = bool(fill) if x.dtype == "bool" else int(fill)
+    if x.dtype == "bool":
+        fill = bool(fill)
+    elif not dtypes.is_floating(x.dtype):
+        if not np.iinfo(x.dtype).min <= fill <= np.iinfo(x.dtype).max:
+            raise ValueError(f"pad: value {fill} is out of the range of {x.dtype}")
+        fill = int(fill)
     pairs = list(zip(x.shape, margins, strict=True))
     shape, kept = [n + sum(pair) for n, pair in pairs], [n + min(p, 0) + min(q, 0) for n, (p, q) in pairs]
     if min(kept, default=1) <= 0:

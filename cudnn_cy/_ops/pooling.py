@@ -15,6 +15,7 @@ from cudnn_cy._ir.pooling import Windows
 from cudnn_cy._ir.views import full, reshape, with_rank
 from cudnn_cy._ops import checks
 from cudnn_cy._tracing import operation
+from cudnn_cy.bindings import NotSupportedError
 
 __all__ = [
     "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "avg_pool1d", "avg_pool2d", "avg_pool3d",
@@ -22,6 +23,7 @@ __all__ = [
 ]  # fmt: skip
 
 Sizes: TypeAlias = int | Sequence[int]
+_EXACT_FLOATS = {"int8": "float16", "uint8": "float16", "int16": "float32", "int32": "float64"}
 
 
 def _batched(name: str, input: object, rank: int) -> Value:
@@ -33,6 +35,13 @@ def _batched(name: str, input: object, rank: int) -> Value:
     return with_rank(x, rank + 2)
 
 
+def _as_floats(name: str, input: object) -> Value:
+    x = checks.array(name, "input", input)
+    if x.dtype == "int64":
+        raise NotSupportedError(f"{name}: input is int64, which no type that cuDNN pools holds exactly; convert it")
+    return cast(x, _EXACT_FLOATS.get(x.dtype, x.dtype))
+
+
 def _like(y: Value, input: Value) -> Value:
     return reshape(y, y.shape[-input.ndim :])
 
@@ -40,7 +49,7 @@ def _like(y: Value, input: Value) -> Value:
 def _windows(
     name: str, extent: Shape, kernel_size: object, stride: object, padding: object, dilation: object, ceil_mode: bool
 ) -> Windows:
-    rank = len(extent)
+    rank, ceil_mode = len(extent), checks.flag(name, "ceil_mode", ceil_mode)
     sizes = checks.per_axis(name, "kernel_size", kernel_size, rank, 1)
     strides = sizes if stride in (None, (), []) else checks.per_axis(name, "stride", stride, rank, 1)
     paddings = checks.per_axis(name, "padding", padding, rank, 0)
@@ -49,7 +58,7 @@ def _windows(
     for length, size, step, margin, gap in zip(extent, sizes, strides, paddings, dilations, strict=True):
         if margin > size // 2:
             raise ValueError(f"{name}: padding {paddings} must be at most half of kernel_size {sizes}")
-        count = (length + 2 * margin - gap * (size - 1) - 1 + (step - 1) * bool(ceil_mode)) // step + 1
+        count = (length + 2 * margin - gap * (size - 1) - 1 + (step - 1) * ceil_mode) // step + 1
         counts.append(count - ((count - 1) * step >= length + margin))  # no window starts after the array
     if min(counts) < 1:
         raise ValueError(
@@ -84,12 +93,13 @@ def _max_pool(rank: int) -> Callable[..., Any]:
 
         `return_indices` adds where in its flattened channel each lies, as int64.
         """
-        x = _batched(name, input, rank)
+        x = _batched(name, _as_floats(name, input), rank)
         windows = _windows(name, x.shape[2:], kernel_size, stride, padding, dilation, ceil_mode)
         y = pooling.max_pool(x, windows)
-        if return_indices:
-            return _like(y, input), _like(cast(pooling.max_positions(x, y, windows), "int64"), input)
-        return _like(y, input)
+        maxima = _like(cast(y, input.dtype), input)
+        if checks.flag(name, "return_indices", return_indices):
+            return maxima, _like(cast(pooling.max_positions(x, y, windows), "int64"), input)
+        return maxima
 
     return _named(max_pool, name)
 
@@ -127,7 +137,7 @@ def _avg_pool(rank: int) -> Callable[..., Any]:
         divisor = None if divisor_override is None else checks.integer(name, "divisor_override", divisor_override)
         if divisor == 0:
             raise ValueError(f"{name}: divisor_override must not be 0")
-        return _like(_average(x, windows, count_include_pad, divisor), input)
+        return _like(_average(x, windows, checks.flag(name, "count_include_pad", count_include_pad), divisor), input)
 
     return _named(avg_pool, name)
 

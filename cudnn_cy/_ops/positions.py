@@ -32,7 +32,8 @@ def _position(name: str, input: object, dim: object, keepdim: bool) -> Value:
         stride //= x.shape[axis]
         from_end = from_end - tables.along(np.arange(x.shape[axis]) * stride, axis, x.ndim, dtype)
     y = cast(count - reduce("abs_max", where(hit, from_end, 0), axes), "int64")
-    return y if keepdim else reshape(y, [size for axis, size in enumerate(x.shape) if axis not in axes])
+    kept = [size for axis, size in enumerate(x.shape) if axis not in axes]
+    return y if checks.flag(name, "keepdim", keepdim) else reshape(y, kept)
 
 
 @operation

@@ -6,12 +6,12 @@ from cudnn_cy._ir import random
 from cudnn_cy._ir.graph import Value
 from cudnn_cy._ir.pointwise import cast, widen
 from cudnn_cy._ops import checks
-from cudnn_cy._tracing import operation
+from cudnn_cy._tracing import view_operation
 
 __all__ = ["dropout"]
 
 
-@operation
+@view_operation
 def dropout(
     input: Value,
     p: float = 0.5,
@@ -30,7 +30,7 @@ def dropout(
     if not 0 <= chance <= 1:
         raise ValueError(f"dropout: p must be between 0 and 1, not {chance}")
     seed = None if seed is None else checks.integer("dropout", "seed", seed)
-    if not training or chance == 0:
+    if not checks.flag("dropout", "training", training) or chance == 0:
         return x
     checks.floating("dropout", "input", x)
     return cast(widen(x) * random.kept(x.shape, chance, seed) * random.keep_scale(chance), x.dtype)

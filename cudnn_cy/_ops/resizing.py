@@ -18,10 +18,12 @@ from cudnn_cy._ops import checks
 from cudnn_cy._ops.pooling import adaptive_average
 from cudnn_cy._ops.sampling import cubic_weights
 from cudnn_cy._tracing import operation
+from cudnn_cy.bindings import NotSupportedError
 
 __all__ = ["interpolate"]
 
-_RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
+_RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "lanczos": 2, "trilinear": 3}
+_RADII = {"bilinear": 1, "bicubic": 2, "lanczos": 3}  # of the filters that antialias
 _NEAREST = {"nearest": 0.0, "nearest-exact": 0.5}
 
 
@@ -54,15 +56,23 @@ def _filtered(x: Value, axis: int, centres: NDArray[np.float64], cubic: bool) ->
     return sampling.mix(x, axis, np.clip(np.add.outer(offsets, low), 0, last), np.array(weights))
 
 
-def _antialiased(x: Value, axis: int, count: int, step: float, cubic: bool) -> Value:
+def _kernel(distance: NDArray[np.float64], mode: str) -> NDArray[np.float64]:
+    if mode == "lanczos":
+        return np.sinc(distance) * np.sinc(distance / _RADII[mode])
+    if mode == "bicubic":
+        far, near = cubic_weights(distance % 1, -0.5)[:2]
+        return np.where(distance < 1, near, far)
+    return 1 - distance
+
+
+def _antialiased(x: Value, axis: int, count: int, step: float, mode: str) -> Value:
     """When it shrinks, the filter is widened to cover every pixel."""
     width, centres = max(step, 1), (np.arange(count) + 0.5) * step
-    reach = width * (1 + cubic)
+    reach = width * _RADII[mode]
     positions = np.add.outer(np.arange(2 * math.ceil(reach) + 1), np.floor(centres - reach + 0.5).astype(np.int64))
     distance = np.abs(positions + 0.5 - centres) / width
-    far, near = cubic_weights(distance % 1, -0.5)[:2]
-    inside = (positions >= 0) & (positions < x.shape[axis]) & (distance < 1 + cubic)
-    weights = inside * (np.where(distance < 1, near, far) if cubic else 1 - distance)
+    inside = (positions >= 0) & (positions < x.shape[axis]) & (distance < _RADII[mode])
+    weights = inside * _kernel(distance, mode)
     return sampling.mix(x, axis, np.where(inside, positions, -1), weights / weights.sum(0))
 
 
@@ -72,7 +82,7 @@ def _bilinear(x: Value, centres: Sequence[NDArray[np.float64]]) -> Value:
     return sampling.sample(x, broadcast_to(grid, (x.shape[0], *grid.shape)))
 
 
-def _target(extent: Shape, size: object, scale_factor: object, recompute: bool | None) -> tuple[Shape, list[float]]:
+def _target(extent: Shape, size: object, scale_factor: object, recompute: bool) -> tuple[Shape, list[float]]:
     """The result's size, and the input's pixels for each of its own."""
     name, rank = "interpolate", len(extent)
     if (size is None) == (scale_factor is None):
@@ -108,11 +118,15 @@ def interpolate(
 ) -> Value:
     """Resizes to `size`, or by `scale_factor`.
 
-    `mode` is nearest, nearest-exact, linear, bilinear, bicubic, trilinear or area. The first two also take uint8.
+    `mode` is nearest, nearest-exact, linear, bilinear, bicubic, lanczos, trilinear or area. The first two also take
+    uint8.
     """
-    name, aligned = "interpolate", bool(align_corners)
+    name, aligned = "interpolate", checks.flag("interpolate", "align_corners", align_corners)
+    antialias = checks.flag(name, "antialias", antialias)
     checks.choice(name, "mode", mode, (*_NEAREST, *_RANKS, "area"))
     x = checks.array(name, "input", input)
+    if x.dtype == "uint8" and mode in _RADII:
+        raise NotSupportedError(f"{name}: mode {mode!r} does not take uint8 input; convert it to a floating-point type")
     if x.dtype != "uint8" or mode not in _NEAREST:
         checks.floating(name, "input", x)
     extent, ranks = x.shape[2:], [_RANKS[mode] + 2] if mode in _RANKS else [3, 4, 5]
@@ -121,9 +135,13 @@ def interpolate(
         raise ValueError(f"{name}: mode {mode!r} takes input of {wanted} dimensions and some pixels, not {x.shape}")
     if align_corners is not None and mode not in _RANKS:
         raise ValueError(f"{name}: align_corners has no meaning for mode {mode!r}")
-    if antialias and mode not in ("bilinear", "bicubic"):
-        raise ValueError(f"{name}: antialias needs mode 'bilinear' or 'bicubic', not {mode!r}")
-    counts, steps = _target(extent, size, scale_factor, recompute_scale_factor)
+    if antialias and mode not in _RADII:
+        raise ValueError(f"{name}: antialias needs mode 'bilinear', 'bicubic' or 'lanczos', not {mode!r}")
+    if mode == "lanczos" and (aligned or not antialias):
+        raise ValueError(f"{name}: mode 'lanczos' needs antialias=True, and does not take align_corners=True")
+    counts, steps = _target(
+        extent, size, scale_factor, checks.flag(name, "recompute_scale_factor", recompute_scale_factor)
+    )
     if mode == "area" or counts == extent:
         return adaptive_average(x, counts)
     axes = list(zip(extent, counts, steps, strict=True))
@@ -137,7 +155,7 @@ def interpolate(
             x = _nearest(x, axis, count, step, _NEAREST[mode])
         elif antialias:
             step = (length - 1) / (count - 1) if aligned and count > 1 else 0 if aligned else step
-            x = _antialiased(widen(x), axis, count, step, mode == "bicubic")
+            x = _antialiased(widen(x), axis, count, step, mode)
         else:
             x = _filtered(widen(x), axis, _centres(length, count, step, aligned), mode == "bicubic")
     return sampling.LAID_OUT_LIKE(input, cast(x, input.dtype))

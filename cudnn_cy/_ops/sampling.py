@@ -36,6 +36,7 @@ def affine_grid(
         raise ValueError(
             f"affine_grid: for size {shape}, theta must have the shape {(batch, rank, rank + 1)}, not {matrices.shape}"
         )
+    align_corners = checks.flag("affine_grid", "align_corners", align_corners)
     lines = [(2 * np.arange(n) + 1 - n) / (max(n - 1, 1) if align_corners else n) for n in extent]
     points = np.reshape([*np.meshgrid(*lines, indexing="ij")[::-1], np.ones(extent)], (rank + 1, -1))
     rows = reshape(widen(matrices), (batch * rank, rank + 1))
@@ -123,7 +124,7 @@ def grid_sample(
     A point is (x, y), from -1 to 1 across the image. `mode` is bilinear, nearest or bicubic, and `padding_mode` zeros,
     border or reflection.
     """
-    name, aligned = "grid_sample", bool(align_corners)
+    name, aligned = "grid_sample", checks.flag("grid_sample", "align_corners", align_corners)
     x, points = checks.floating(name, "input", input), checks.floating(name, "grid", grid)
     checks.choice(name, "mode", mode, ("bilinear", "nearest") + ("bicubic",) * (x.ndim != 5))
     checks.choice(name, "padding_mode", padding_mode, ("zeros", "border", "reflection"))

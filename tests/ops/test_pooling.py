@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 from support.namesakes import agree, second_order
-from support.running import FLOATS, array, channels_last, check, normal, plan
+from support.running import FLOATS, array, channels_last, check, interpret, normal, plan
 
 import cudnn_cy as dnn
 
@@ -41,6 +41,17 @@ def test_average(run, seed):
 def test_dilated_max(run, rng, rank, dtype):
     x = array(rng.integers(-3, 4, (3, *[7] * rank)), dtype)
     agree(run, lambda f, x: getattr(f, f"max_pool{rank}d")(x, 3, 2, 1, 2, True), x)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "int32"])
+def test_max_of_integers(rng, dtype):
+    x = array(rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, (2, 3, 4, 6), endpoint=True), dtype)
+    agree(interpret, lambda f, x: f.max_pool2d(x, 3, 2, 1), x)
+
+
+def test_max_of_int64_is_refused():
+    with pytest.raises(dnn.NotSupportedError, match="input is int64"):
+        dnn.max_pool1d(dnn.Graph().input("x", (1, 2, 3), "int64"), 2)
 
 
 def test_dilated_average(run, rng):

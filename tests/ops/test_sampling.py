@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 from support.namesakes import agree
-from support.running import FLOATS, array, execute, normal
+from support.running import FLOATS, array, execute, interpret, normal
 
 import cudnn_cy as dnn
 
@@ -45,6 +45,17 @@ def test_pad(run, rng, mode, shape, amounts, dtype):
 )
 def test_interpolate(run, rng, shape, dtype, keywords):
     agree(run, lambda f, x: f.interpolate(x, **keywords), normal(rng, shape, dtype, "channels_last"))
+
+
+def test_lanczos(rng):
+    if not hasattr(pytest.importorskip("torch")._C._nn, "_upsample_lanczos2d_aa"):
+        pytest.skip("needs a PyTorch that has this mode")
+    agree(interpret, lambda f, x: f.interpolate(x, (5, 8), mode="lanczos", antialias=True), normal(rng, (2, 3, 17, 5)))
+
+
+def test_filtering_bytes_is_refused():
+    with pytest.raises(dnn.NotSupportedError, match="uint8"):
+        dnn.interpolate(dnn.Graph().input("x", (1, 2, 3, 4), "uint8"), 2, mode="bilinear")
 
 
 @pytest.mark.parametrize("dtype", ["float32", "uint8"])
@@ -112,6 +123,8 @@ def test_deterministic_gradient(rng):
         (lambda x: dnn.pad(x, (1, 2, 3)), "two entries"),
         (lambda x: dnn.pad(x, (4, 0), "reflect"), "at most 3"),
         (lambda x: dnn.pad(x, (-3, -2)), "crops more"),
+        (lambda x: dnn.pad(x.to("int8"), (1, 1), value=300), "out of the range of int8"),
+        (lambda x: dnn.interpolate(x, 2, mode="lanczos"), "needs antialias=True"),
         (lambda x: dnn.interpolate(x), "either size or scale_factor"),
         (lambda x: dnn.interpolate(x, 2, align_corners=True), "align_corners"),
         (lambda x: dnn.interpolate(x, 2, mode="linear"), "3 dimensions"),

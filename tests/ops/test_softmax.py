@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 from support.namesakes import agree, second_order
-from support.running import FLOATS, array, check, normal
+from support.running import FLOATS, array, check, interpret, normal
 
 import cudnn_cy as dnn
 
@@ -83,6 +83,26 @@ def test_losses(run, rng, name, shape, dtype, weighted, keywords):
 def test_cross_entropy_with_probabilities(run, rng):
     x, target = normal(rng, (4, 5, 2)), array(rng.random((4, 5, 2)), "float64")
     agree(run, lambda f, x, target: f.cross_entropy(x, target, label_smoothing=0.1), x, target)
+
+
+def test_cross_entropy_has_the_wider_dtype_of_scores_and_probabilities(rng):
+    x, target = normal(rng, (4, 5), "float16"), array(rng.random((4, 5)), "float64")
+    agree(interpret, lambda f, target, x: f.cross_entropy(x, target), target, x, gradients=False)
+
+
+@pytest.mark.parametrize("keywords", [{"size_average": 0}, {"reduce": 0}, {"size_average": True, "reduction": "sum"}])
+@pytest.mark.filterwarnings("ignore:size_average and reduce")
+def test_the_older_flags_of_the_reduction(rng, keywords):
+    labels = array([1, 0, 4], "int64")
+    agree(interpret, lambda f, x, labels: f.cross_entropy(x, labels, **keywords), normal(rng, (3, 5)), labels)
+
+
+def test_one_sample_may_have_its_label_in_a_vector(rng):
+    agree(interpret, lambda f, x, label: f.nll_loss(x, label), normal(rng, 5), array([3], "int64"), gradients=False)
+
+
+def test_methods(rng):
+    agree(interpret, lambda _, x: x.softmax(0) * x.argmax(0) + x.log_softmax(-1) * x.argmin(), normal(rng, (3, 5)))
 
 
 def test_a_label_out_of_range_gives_nan(run):
