@@ -30,7 +30,7 @@ def lower(schedule: Schedule, node: Node) -> None:
     """Of a NORM or a NORM_BACKWARD. Raises Refused."""
     x = node.inputs[0 if node.op is NORM else 1]
     wide = promotion.accumulator(x.dtype)
-    if x.dtype == "bfloat16" or max(x.shape[:2]) > _GRID_LIMIT:
+    if x.dtype not in ("float16", "float32", "float64") or max(x.shape[:2]) > _GRID_LIMIT:
         raise Refused("its fixed-function call does not take this type or size")
     if node.op is NORM and node.inputs[5:] and not schedule.places[node.inputs[5]].buffer.on_host:
         raise Refused("its fixed-function call takes the momentum from the host")

@@ -21,8 +21,8 @@ _GRID_LIMIT = 65535
 @lowers(LRN, LRN_BACKWARD)
 def _group(schedule: Schedule, group: Group) -> None:
     node = group.last
-    if node.output.dtype == "bfloat16":
-        return schedule.replace(node, cast(node.op(*map(widen, node.inputs), **node.params), "bfloat16"))
+    if node.output.dtype not in ("float16", "float32", "float64"):
+        return schedule.replace(node, cast(node.op(*map(widen, node.inputs), **node.params), node.output.dtype))
     try:
         return _fixed(schedule, node)
     except Refused:
