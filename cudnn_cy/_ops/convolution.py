@@ -71,6 +71,12 @@ def _geometry(
     return Geometry(steps, *_padding(name, padding, kernel, steps, gaps), gaps, count, mode == "convolution")
 
 
+def margins(name: str, weight: Shape, stride: object, padding: object, dilation: object) -> list[int]:
+    """A convolution's padding as `pad` takes it."""
+    geometry = _geometry(name, weight, stride, padding, dilation, 1, "cross_correlation")
+    return [side for pair in zip(geometry.before[::-1], geometry.after[::-1], strict=True) for side in pair]
+
+
 def _batched(name: str, x: Shape, w: Shape, dimensions: int | None = None) -> Shape:
     """The input's shape with a batch axis, which it may lack."""
     ranks = (3, 4, 5) if dimensions is None else (dimensions + 2,)

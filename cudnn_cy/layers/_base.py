@@ -147,6 +147,14 @@ class Layer:
             super().__setattr__(name, value)
             self._changed()
 
+    def __delattr__(self, name: str) -> None:
+        if name in self._arrays:
+            self._replace(name, None)
+            del self._arrays[name], self._trainable[name]
+        elif self._children.pop(name, None) is None:
+            super().__delattr__(name)
+        self._changed()
+
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_surveys", "_version")}
 

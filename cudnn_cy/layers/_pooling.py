@@ -20,16 +20,17 @@ class _MaxPool(Layer):
         stride: Sizes | None = None,
         padding: Sizes = 0,
         dilation: Sizes = 1,
-        *,
+        return_indices: bool = False,
         ceil_mode: bool = False,
     ) -> None:
         super().__init__()
         self.kernel_size, self.stride, self.padding = kernel_size, stride, padding
-        self.dilation, self.ceil_mode = dilation, ceil_mode
+        self.dilation, self.return_indices, self.ceil_mode = dilation, return_indices, ceil_mode
 
     def forward(self, input: Any) -> Any:
         function = (functions.max_pool1d, functions.max_pool2d, functions.max_pool3d)[self._dimensions - 1]
-        return function(input, self.kernel_size, self.stride, self.padding, self.dilation, ceil_mode=self.ceil_mode)
+        windows = self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode
+        return function(input, *windows, self.return_indices)
 
 
 class _AvgPool(Layer):
@@ -42,14 +43,16 @@ class _AvgPool(Layer):
         padding: Sizes = 0,
         ceil_mode: bool = False,
         count_include_pad: bool = True,
+        divisor_override: int | None = None,
     ) -> None:
         super().__init__()
         self.kernel_size, self.stride, self.padding = kernel_size, stride, padding
-        self.ceil_mode, self.count_include_pad = ceil_mode, count_include_pad
+        self.ceil_mode, self.count_include_pad, self.divisor_override = ceil_mode, count_include_pad, divisor_override
 
     def forward(self, input: Any) -> Any:
         function = (functions.avg_pool1d, functions.avg_pool2d, functions.avg_pool3d)[self._dimensions - 1]
-        return function(input, self.kernel_size, self.stride, self.padding, self.ceil_mode, self.count_include_pad)
+        windows = self.kernel_size, self.stride, self.padding, self.ceil_mode
+        return function(input, *windows, self.count_include_pad, self.divisor_override)
 
 
 class MaxPool1d(_MaxPool):

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from cudnn_cy._ops import convolution, product
+from cudnn_cy._ops import checks, convolution, product
+from cudnn_cy._ops.padding import pad
 from cudnn_cy.layers._base import Layer
 
 Sizes = int | Sequence[int]
@@ -50,14 +51,21 @@ class _Convolution(_Product):
         padding: Padding = 0,
         dilation: Sizes = 1,
         groups: int = 1,
+        padding_mode: str = "zeros",
     ) -> None:
         super().__init__()
+        checks.choice(type(self).__name__, "padding_mode", padding_mode, ("zeros", "reflect", "replicate", "circular"))
         self._take(weight, bias)
         self.stride, self.padding, self.dilation, self.groups = stride, padding, dilation, groups
+        self.padding_mode = padding_mode
 
     def forward(self, input: Any) -> Any:
         function = (convolution.conv1d, convolution.conv2d, convolution.conv3d)[self._rank - 3]
-        return function(input, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
+        padding = self.padding
+        if self.padding_mode != "zeros":
+            amounts = convolution.margins(type(self).__name__, self.weight.shape, self.stride, padding, self.dilation)
+            input, padding = pad(input, amounts, self.padding_mode), 0
+        return function(input, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
 
 
 class Conv1d(_Convolution):

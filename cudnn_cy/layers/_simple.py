@@ -8,40 +8,46 @@ from cudnn_cy._ops import exports as functions
 from cudnn_cy.layers._base import Layer
 
 
-class ReLU(Layer):
+class _InPlace(Layer):
+    def __init__(self, inplace: bool = False) -> None:
+        super().__init__()
+        self.inplace = inplace
+
+
+class ReLU(_InPlace):
     """`relu`."""
 
     def forward(self, input: Any) -> Any:
-        return functions.relu(input)
+        return functions.relu(input, inplace=self.inplace)
 
 
-class ReLU6(Layer):
+class ReLU6(_InPlace):
     """`relu6`."""
 
     def forward(self, input: Any) -> Any:
-        return functions.relu6(input)
+        return functions.relu6(input, inplace=self.inplace)
 
 
-class LeakyReLU(Layer):
+class LeakyReLU(_InPlace):
     """`leaky_relu`."""
 
-    def __init__(self, negative_slope: float = 0.01) -> None:
-        super().__init__()
+    def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
+        super().__init__(inplace)
         self.negative_slope = negative_slope
 
     def forward(self, input: Any) -> Any:
-        return functions.leaky_relu(input, self.negative_slope)
+        return functions.leaky_relu(input, self.negative_slope, inplace=self.inplace)
 
 
-class ELU(Layer):
+class ELU(_InPlace):
     """`elu`."""
 
-    def __init__(self, alpha: float = 1.0) -> None:
-        super().__init__()
+    def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
+        super().__init__(inplace)
         self.alpha = alpha
 
     def forward(self, input: Any) -> Any:
-        return functions.elu(input, self.alpha)
+        return functions.elu(input, self.alpha, inplace=self.inplace)
 
 
 class GELU(Layer):
@@ -55,11 +61,11 @@ class GELU(Layer):
         return functions.gelu(input, self.approximate)
 
 
-class SiLU(Layer):
+class SiLU(_InPlace):
     """`silu`."""
 
     def forward(self, input: Any) -> Any:
-        return functions.silu(input)
+        return functions.silu(input, inplace=self.inplace)
 
 
 class Sigmoid(Layer):
@@ -87,29 +93,29 @@ class Softplus(Layer):
         return functions.softplus(input, self.beta, self.threshold)
 
 
-class Hardtanh(Layer):
+class Hardtanh(_InPlace):
     """`hardtanh`."""
 
-    def __init__(self, min_val: float = -1.0, max_val: float = 1.0) -> None:
-        super().__init__()
+    def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
+        super().__init__(inplace)
         self.min_val, self.max_val = min_val, max_val
 
     def forward(self, input: Any) -> Any:
-        return functions.hardtanh(input, self.min_val, self.max_val)
+        return functions.hardtanh(input, self.min_val, self.max_val, inplace=self.inplace)
 
 
-class Hardsigmoid(Layer):
+class Hardsigmoid(_InPlace):
     """`hardsigmoid`."""
 
     def forward(self, input: Any) -> Any:
-        return functions.hardsigmoid(input)
+        return functions.hardsigmoid(input, inplace=self.inplace)
 
 
-class Hardswish(Layer):
+class Hardswish(_InPlace):
     """`hardswish`."""
 
     def forward(self, input: Any) -> Any:
-        return functions.hardswish(input)
+        return functions.hardswish(input, inplace=self.inplace)
 
 
 class Softmax(Layer):
@@ -145,17 +151,17 @@ class Flatten(Layer):
         return functions.flatten(input, self.start_dim, self.end_dim)
 
 
-class Dropout(Layer):
+class Dropout(_InPlace):
     """`dropout` in training mode, with a new mask for each call. In eval mode it does nothing."""
 
-    def __init__(self, p: float = 0.5) -> None:
-        super().__init__()
+    def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
+        super().__init__(inplace)
         if not 0 <= p <= 1:
             raise ValueError(f"Dropout: p must be between 0 and 1, not {p}.")
         self.p = p
 
     def forward(self, input: Any) -> Any:
-        return functions.dropout(input, self.p) if self.training else input
+        return functions.dropout(input, self.p, inplace=self.inplace) if self.training else input
 
 
 class Identity(Layer):

@@ -78,6 +78,9 @@ WITH_ARRAYS = {
 }
 CASES = WITH_ARRAYS | {
     **{name: plain(name) for name in "ReLU ReLU6 SiLU Sigmoid Tanh Hardsigmoid Hardswish Flatten Identity".split()},  # noqa: SIM905
+    "reflected Conv2d": product("Conv2d", IMAGES, 4, 6, (2, 4), padding="same", padding_mode="reflect"),
+    "circular Conv1d": product("Conv1d", (4, 9), 4, 6, 3, stride=2, padding=2, padding_mode="circular"),
+    "AvgPool2d with a divisor": plain("AvgPool2d", 3, 2, 1, True, False, 5),
     "LeakyReLU": plain("LeakyReLU", 0.2),
     "ELU": plain("ELU", 0.7),
     "GELU": plain("GELU", "tanh"),
@@ -119,6 +122,24 @@ def test_eval_mode_and_keys(name):
     assert list(layer.state_dict()) == list(twin.state_dict())
     assert [key for key, _ in layer.named_parameters()] == [key for key, _ in twin.named_parameters()]
     assert_close(running.interpret(layer.eval(), running.array(x.numpy(), "float64")).values, twin.eval()(x))
+
+
+@pytest.mark.parametrize("name", ["ReLU", "ReLU6", "LeakyReLU", "ELU", "SiLU", "Hardtanh", "Hardsigmoid", "Hardswish"])
+def test_inplace_writes_to_the_input(name):
+    def function(x):
+        doubled = x * 2
+        return getattr(layers, name)(inplace=True)(doubled), doubled
+
+    x = running.normal(np.random.default_rng(0), (3, 8))
+    for result in running.interpret(function, x):
+        assert_close(result.values, getattr(nn, name)()(torch.tensor(x.values) * 2))
+
+
+def test_max_pooling_returns_indices():
+    x, arguments = running.normal(np.random.default_rng(0), IMAGES), (3, 2, 1, 1, True, True)
+    results = running.interpret(layers.MaxPool2d(*arguments), x)
+    for result, expected in zip(results, nn.MaxPool2d(*arguments)(torch.tensor(x.values)), strict=True):
+        assert_close(result.values, expected)
 
 
 @pytest.mark.gpu

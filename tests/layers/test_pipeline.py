@@ -57,6 +57,16 @@ def test_layers_are_found_by_position_and_by_name():
     assert "(0): Conv2d(weight=(8, 8, 1, 1), stride=1" in repr(net)
 
 
+def test_deleting_is_a_change():
+    net = dnn.Pipeline(body=network(), head=layers.Flatten()).eval()
+    net.note = "a setting"
+    for owner, name in ((net, "head"), (net.body[1], "num_batches_tracked"), (net, "note")):
+        before = net._survey().key
+        delattr(owner, name)
+        assert not hasattr(owner, name) and net._survey().key != before
+    assert len(net) == 1 and len(net.state_dict()) == 5
+
+
 def test_a_layer_that_is_used_twice_has_its_parameters_once():
     linear = layers.Linear(np.eye(2))
     net = dnn.Pipeline(linear, linear)
@@ -78,6 +88,7 @@ def test_a_layer_that_is_used_twice_has_its_parameters_once():
         (lambda: (net := network()).__setitem__(0, dnn.Pipeline(net)), ValueError, "within itself"),
         (lambda: layers.Conv2d(3, 64, 3), TypeError, "as an array"),
         (lambda: layers.Conv2d(np.ones((2, 2, 3))), ValueError, "4 dimensions"),
+        (lambda: layers.Conv1d(np.ones((2, 2, 3)), padding_mode="wrap"), ValueError, "padding_mode"),
         (lambda: layers.Linear(np.ones((2, 3)), np.ones(3)), ValueError, "bias has the shape"),
         (lambda: layers.BatchNorm(64), ValueError, "both running_mean and running_var"),
         (lambda: layers.BatchNorm(np.ones(2), np.ones(3)), ValueError, "running_var has the shape"),
