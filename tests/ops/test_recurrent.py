@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from support import running
+from support.random_calls import Draw
 from support.running import array, check, fetch, normal
 
 import cudnn_cy as dnn
@@ -98,6 +99,19 @@ CASES = [
 @pytest.mark.parametrize(("kind", "options"), CASES, ids=str)
 def test_what_is_traced(rng, kind, options):
     case = Case(rng, kind, **options)
+    case.check(case.run(running.interpret))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_networks(seed):
+    draw = Draw(seed)
+    kind, batch = draw.one("LSTM", "GRU", "RNN"), draw.sizes(draw.one(0, 1, 1), 1, 4)
+    options = {name: draw.flag() for name in ("bias", "batch_first", "bidirectional")}
+    options |= {"LSTM": {"proj_size": draw.size(0, 1)}, "RNN": {"nonlinearity": draw.one("tanh", "relu")}}.get(kind, {})
+    options["batch_first"] &= bool(batch)
+    lengths = draw.sizes(*batch, 1, TIME) if batch and draw.flag() else None
+    sizes = draw.size(), draw.size(2)
+    case = Case(draw.rng, kind, draw.dtype, lengths, batch, sizes, num_layers=draw.size(1, 2), **options)
     case.check(case.run(running.interpret))
 
 

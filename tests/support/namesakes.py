@@ -8,10 +8,10 @@ from support.tolerance import TOLERANCES
 import cudnn_cy as dnn
 
 
-def agree(run, call, *arrays, gradients=True, slack=1):
+def agree(run, call, *arrays, gradients=True, slack=1, floor=None):
     """`call(library, *arrays)` gives one array. `gradients` may list the arrays to differentiate by.
 
-    `slack` multiplies the tolerance of the dtype.
+    `slack` multiplies the tolerance of the dtype, and `floor` is that of `mismatch`.
     """
     torch = pytest.importorskip("torch")
     floats = [index for index, x in enumerate(arrays) if "float" in x.dtype]
@@ -19,7 +19,7 @@ def agree(run, call, *arrays, gradients=True, slack=1):
     tensors = [torch.tensor(np.array(x.values, order="C"), requires_grad=i in varying) for i, x in enumerate(arrays)]
     y = call(torch.nn.functional, *tensors)
     dtype = arrays[0].dtype if y.is_floating_point() else str(y.dtype).removeprefix("torch.")
-    limits = {"tolerance": TOLERANCES[dtype] * slack} if dtype in TOLERANCES else {}
+    limits = {"tolerance": TOLERANCES[dtype] * slack, "floor": floor} if dtype in TOLERANCES else {}
     if not varying:
         return check(run(lambda *xs: call(dnn, *xs), *arrays), y.numpy(), dtype, **limits)
     dy = normal(np.random.default_rng(1), tuple(y.shape), dtype)
