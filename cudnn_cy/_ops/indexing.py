@@ -10,7 +10,7 @@ from cudnn_cy._ir.pointwise import where
 from cudnn_cy._ir.views import broadcast_to, embed, full, reshape, strided_slice
 from cudnn_cy._ops import checks
 from cudnn_cy._ops.conversion import converted
-from cudnn_cy._tracing import operation
+from cudnn_cy._tracing import operation, view_operation
 
 # An index as part of a call's signature: a slice is (start, stop, step), and Ellipsis is "...".
 Key: TypeAlias = tuple[int | str | tuple[int | None, ...] | None, ...]
@@ -68,7 +68,7 @@ def _select(shape: Shape, key: Key) -> _Selection:
     return found
 
 
-@operation
+@view_operation
 def getitem(input: Value, key: Key) -> Value:
     """`input[index]`, for `key_of(index)`."""
     x = checks.array("index", "input", input)

@@ -12,7 +12,7 @@ from cudnn_cy._ir import views as ir
 from cudnn_cy._ir.graph import Shape, Value
 from cudnn_cy._ir.pointwise import cast
 from cudnn_cy._ops import checks
-from cudnn_cy._tracing import operation
+from cudnn_cy._tracing import operation, view_operation
 
 __all__ = [
     "broadcast_to", "cat", "chunk", "flatten", "flip", "narrow", "permute", "reshape", "split", "squeeze", "stack",
@@ -20,7 +20,7 @@ __all__ = [
 ]  # fmt: skip
 
 
-@operation
+@view_operation
 def reshape(input: Value, shape: Sequence[int], *, out: Value | None = None) -> Value:
     """The same elements, in row-major order, in another shape. One size may be -1, to be inferred."""
     x, sizes = checks.array("reshape", "input", input), checks.integers("reshape", "shape", shape)
@@ -35,7 +35,7 @@ def reshape(input: Value, shape: Sequence[int], *, out: Value | None = None) -> 
     return ir.reshape(x, full)
 
 
-@operation
+@view_operation
 def flatten(input: Value, start_dim: int = 0, end_dim: int = -1, *, out: Value | None = None) -> Value:
     """Merges the dimensions from `start_dim` to `end_dim`, inclusive."""
     x = checks.array("flatten", "input", input)
@@ -46,7 +46,7 @@ def flatten(input: Value, start_dim: int = 0, end_dim: int = -1, *, out: Value |
     return ir.reshape(x, (*x.shape[:start], math.prod(x.shape[start:end]), *x.shape[end:]))
 
 
-@operation
+@view_operation
 def squeeze(input: Value, dim: int | Sequence[int] | None = None, *, out: Value | None = None) -> Value:
     """Drops the dimensions of size 1: all of them, or those among `dim`."""
     x = checks.array("squeeze", "input", input)
@@ -58,14 +58,14 @@ def _with_new_axis(x: Value, axis: int) -> Value:
     return ir.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
 
 
-@operation
+@view_operation
 def unsqueeze(input: Value, dim: int, *, out: Value | None = None) -> Value:
     """Inserts a dimension of size 1."""
     x = checks.array("unsqueeze", "input", input)
     return _with_new_axis(x, checks.axis("unsqueeze", "dim", dim, x.ndim + 1))
 
 
-@operation
+@view_operation
 def permute(input: Value, dims: Sequence[int], *, out: Value | None = None) -> Value:
     """Puts the dimensions in the order `dims`."""
     x = checks.array("permute", "input", input)
@@ -74,7 +74,7 @@ def permute(input: Value, dims: Sequence[int], *, out: Value | None = None) -> V
     return ir.permute(x, checks.axes("permute", "dims", dims, x.ndim))
 
 
-@operation
+@view_operation
 def transpose(input: Value, dim0: int, dim1: int, *, out: Value | None = None) -> Value:
     """Exchanges two dimensions."""
     x = checks.array("transpose", "input", input)
@@ -92,7 +92,7 @@ def flip(input: Value, dims: int | Sequence[int], *, out: Value | None = None) -
     return ir.strided_slice(x, starts, x.shape, steps)
 
 
-@operation
+@view_operation
 def broadcast_to(input: Value, size: Sequence[int], *, out: Value | None = None) -> Value:
     """Repeats along new leading dimensions and those of size 1. A size of -1 keeps the one that `input` has."""
     x, sizes = checks.array("broadcast_to", "input", input), checks.integers("broadcast_to", "size", size)
@@ -158,7 +158,7 @@ def _pieces(x: Value, axis: int, sizes: Shape) -> tuple[Value, ...]:
     return tuple(ir.narrow(x, axis, end - size, size) for size, end in zip(sizes, ends, strict=True))
 
 
-@operation
+@view_operation
 def split(tensor: Value, split_size_or_sections: int | Sequence[int], dim: int = 0) -> tuple[Value, ...]:
     """Pieces of the given sizes, or of one size, of which the last may fall short."""
     x, axis = _to_divide("split", "tensor", tensor, dim)
@@ -172,7 +172,7 @@ def split(tensor: Value, split_size_or_sections: int | Sequence[int], dim: int =
     return _pieces(x, axis, _sizes_of_at_most(sizes[0], length))
 
 
-@operation
+@view_operation
 def chunk(input: Value, chunks: int, dim: int = 0) -> tuple[Value, ...]:
     """At most `chunks` pieces of one size, of which the last may fall short."""
     x, axis = _to_divide("chunk", "input", input, dim)
@@ -182,7 +182,7 @@ def chunk(input: Value, chunks: int, dim: int = 0) -> tuple[Value, ...]:
     return _pieces(x, axis, _sizes_of_at_most(-(-length // count), length) if length else (0,) * count)
 
 
-@operation
+@view_operation
 def narrow(input: Value, dim: int, start: int, length: int, *, out: Value | None = None) -> Value:
     """`length` elements along `dim`, from `start` on."""
     x, axis = _to_divide("narrow", "input", input, dim)

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 from cudnn_cy._ir.graph import Value
+from cudnn_cy._ir.views import RESHAPE
 from cudnn_cy._tracing import nests
 from cudnn_cy._tracing.floats import static
 from cudnn_cy._tracing.functions import Arguments, Keywords, TracedFunction
-from cudnn_cy._tracing.trace import Trace, Traced, next_serial
+from cudnn_cy._tracing.trace import Trace, Traced, new_tensor, next_serial
 
 
 class Operation(TracedFunction):
@@ -26,8 +27,12 @@ class Operation(TracedFunction):
         def unwrap(leaf: Any) -> Any:
             if not isinstance(leaf, Traced):
                 return leaf
-            operands.setdefault(leaf.value, leaf)
-            return trace.read(leaf)
+            value = trace.read(leaf)
+            if operands.setdefault(value, leaf) is not leaf and not value.weak:
+                # A tensor and its clone have one value, and `update` must tell which of them is meant.
+                value = RESHAPE(value, shape=value.shape)
+                operands[value] = leaf
+            return value
 
         trace.clock += 1
         since, outer, trace.operands = next_serial(), trace.operands, operands
@@ -36,10 +41,13 @@ class Operation(TracedFunction):
             values = self._function(*args, **kwargs)
             made = [leaf for leaf in nests.leaves(values) if isinstance(leaf, Value)]
             trace.keep_effects([*made, *(tensor.value for tensor in operands.values())], since)
-            results = nests.map_leaves(lambda leaf: trace.wrap(leaf) if isinstance(leaf, Value) else leaf, values)
+            results = nests.map_leaves(lambda x: self._tensor(trace, x) if isinstance(x, Value) else x, values)
         finally:
             trace.operands = outer
         return results if out is None else trace.store_results(results, out, self._name)
+
+    def _tensor(self, trace: Trace, value: Value) -> Traced:
+        return new_tensor(value, trace)
 
     def _destination(self, arguments: dict[str, Any]) -> Any:
         out = arguments.get("out")
@@ -56,6 +64,11 @@ class Operation(TracedFunction):
         return out
 
 
+class ViewOperation(Operation):
+    def _tensor(self, trace: Trace, value: Value) -> Traced:
+        return trace.view(value)
+
+
 def operation(implementation: Callable[..., Any]) -> Callable[..., Any]:
     """The public function of `implementation`, which takes each array as a Value and returns a nest of Values.
 
@@ -64,3 +77,8 @@ def operation(implementation: Callable[..., Any]) -> Callable[..., Any]:
     elsewhere it runs a cached graph of that one call.
     """
     return Operation(implementation)
+
+
+def view_operation(implementation: Callable[..., Any]) -> Callable[..., Any]:
+    """As `operation`, where PyTorch's result may share memory with an operand, and so would see a write to that."""
+    return ViewOperation(implementation)

@@ -205,8 +205,8 @@ class Trace:
         tensor._version += 1
         tensor._written_at = min(tensor._written_at, self.clock)
 
-    def wrap(self, value: Value) -> Traced:
-        """The tensor of an operation's result, which remembers if it is a view of an operand."""
+    def view(self, value: Value) -> Traced:
+        """The tensor of a result that may be a view of an operand, and then remembers that."""
         tensor = new_tensor(value, self)
         while value not in self.operands and value.op in VIEWS:
             value = value.node.inputs[0]

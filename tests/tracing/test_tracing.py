@@ -5,9 +5,10 @@ import pickle
 
 import numpy as np
 import pytest
+from support import interpreter
 
 import cudnn_cy as dnn
-from cudnn_cy._ir.graph import Primitive
+from cudnn_cy._ir.graph import Primitive, ancestors
 from cudnn_cy._tracing import operation, static, update
 from cudnn_cy._tracing.recording import _overlaps_itself
 
@@ -84,6 +85,37 @@ def test_an_unused_effect_is_kept():
     draw = Primitive("draw_for_test", lambda x: [(x.shape, x.dtype)], effect=True)
     program = recorded(lambda x: [operation(lambda x: draw(x) + 1)(x), x][1], array()).program
     assert [value.op for value in program.effects] == [draw]
+
+
+@pytest.mark.parametrize(
+    "copy",
+    [dnn.clone, lambda x: dnn.cat([x]), lambda x: x**1, lambda x: dnn.flip(x, 0), lambda x: dnn.pad(x, (0, 0))],
+    ids=["clone", "cat", "pow", "flip", "pad"],
+)
+def test_a_copy_and_its_source_are_written_apart(copy):
+    def function(x):
+        changed, kept = copy(x), copy(x)
+        changed += 1
+        x *= 2
+        return changed, kept
+
+    program = recorded(function, array()).program
+    [(_, stored)], (changed, kept) = program.stores, program.outputs
+    assert [stored.node.name, changed.node.name] == ["mul", "add"]
+    assert stored.node not in ancestors([changed, kept])
+    assert changed.node not in ancestors([stored, kept])
+
+
+def test_two_clones_of_one_tensor_are_updated_apart():
+    def function(x, start):
+        mean, variance = dnn.clone(start), dnn.clone(start)
+        dnn.batch_norm(x, mean, variance, training=True, momentum=1.0)
+        return mean, variance
+
+    x = np.random.default_rng(0).standard_normal((5, 3))
+    program = recorded(function, x, np.ones(3)).program
+    results = interpreter.evaluate(program.outputs, dict(zip(program.inputs, (x, np.ones(3)), strict=True)))
+    np.testing.assert_allclose(results, [x.mean(0), x.var(0, ddof=1)])
 
 
 def test_writes_that_a_view_would_miss_are_refused():
