@@ -40,12 +40,25 @@ def _register(*classes):
 def _create(descriptor_type):
     cdef int kind = marshal.enum_value(descriptor_type, enums.BackendDescriptorType, "descriptor_type")
     cdef void* ptr = NULL
-    with nogil:
-        capi.check_status(capi.cudnnBackendCreateDescriptor(<capi.cudnnBackendDescriptorType_t>kind, &ptr))
+    try:
+        with nogil:
+            capi.check_status(capi.cudnnBackendCreateDescriptor(<capi.cudnnBackendDescriptorType_t>kind, &ptr))
+    except errors.CudnnError as error:  # an unknown kind is reported as a failed allocation
+        if hint := if_older(_schema.KINDS[kind].name):
+            raise errors.NotSupportedError(hint, error.function) from None
+        raise
     cdef Resource made = marshal.resource(ptr, <marshal.Destructor>capi.cudnnBackendDestroyDescriptor)
     made.kind = kind
     made.kept = {}
     return made
+
+
+cdef str if_older(str feature):
+    """What to say of a refusal by a library that is older than the headers; nothing for any other."""
+    loaded = loader.load()
+    if loaded.version >= capi.CUDNN_VERSION:
+        return ""
+    return f"the loaded cuDNN {loaded.version_text} may be too old for {feature}, which cuDNN 9.29.0 has"
 
 
 def _borrowed(cls, Resource resource):
@@ -250,7 +263,12 @@ def backend_set_attribute(descriptor, attribute_name, attribute_type, array_of_e
         )
     if status != capi.CUDNN_STATUS_SUCCESS and alive:  # it may have taken the first of them
         held.kept.setdefault(RETIRED, []).append(alive)
-    capi.check_status(status)
+    try:
+        capi.check_status(status)
+    except errors.CudnnError as error:
+        if hint := if_older(where.decode()):
+            error.add_note(hint)
+        raise
     if name in held.kept:  # cuDNN adds to some lists instead of replacing them
         alive += held.kept[name][1]
     held.kept[name] = (tuple(items), alive)

@@ -139,6 +139,21 @@ def test_a_data_type_newer_than_the_library_is_refused(library):
     assert ("BYTE_BOOLEAN needs cuDNN 9.25" in refusals) == (int(version) < 92500)
 
 
+@pytest.mark.since("9.25", library=False)
+def test_a_kind_or_an_attribute_newer_than_the_library_names_both_versions(library):
+    code = """
+        from cudnn_cy import bindings as b
+        print(b.get_version())
+        for make in (b.backend.OperationRopeFwd, lambda: b.backend.Tensor(ragged_offset_multiplier=2)):
+            try:
+                make()
+            except b.CudnnError as error:
+                print(error, *getattr(error, "__notes__", ()))
+    """
+    version, _, refusals = run_python(code, CUDNN_CY_LIBRARY=library).partition("\n")
+    assert refusals.count("may be too old for") == (2 if int(version) < 92000 else 0)
+
+
 @pytest.mark.since("9.8")
 def test_random_attributes_never_crash(library):
     code = "from support.backend_fuzz import fuzz; print(fuzz(100))"
