@@ -5,17 +5,17 @@ import pytest
 from support.machine import Machine
 from support.namesakes import agree
 from support.random_calls import FAMILIES, random_call
-from support.running import array, check, interpret, normal, trace
+from support.running import array, check, execute, interpret, normal, trace
 
 import cudnn_cy as dnn
 from cudnn_cy._ir.graph import Program
 
 
-def assert_agrees(run, name, seeds):
+def assert_agrees(run, name, seeds, slack=1):
     for seed in seeds:
         call, arrays, gradients = random_call(name, seed)
         print(f"seed {seed}: {[(x.shape, x.dtype) for x in arrays]}")
-        agree(run, call, *arrays, gradients=gradients, floor=1)
+        agree(run, call, *arrays, gradients=gradients, slack=slack, floor=1)
 
 
 def in_planned_memory(function, *arrays):
@@ -30,10 +30,16 @@ def test_values_and_gradients(name):
     assert_agrees(interpret, name, range(100))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("name", FAMILIES)
+def test_values_and_gradients_on_the_gpu(name, seed):
+    assert_agrees(execute, name, [seed], slack=4)  # a composed gradient rounds after each of its steps
+
+
+# The call for CTC has no interpreter rule.
 @pytest.mark.planning
-@pytest.mark.parametrize(
-    "name", [name for name in FAMILIES if name != "ctc_loss"]
-)  # whose call has no interpreter rule
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "ctc_loss"])
 def test_the_planned_calls_compute_them(name):
     assert_agrees(in_planned_memory, name, range(4, 8))
 
