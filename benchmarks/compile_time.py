@@ -29,7 +29,8 @@ def seconds(operations: int, target: str | None) -> float:
 def main() -> None:
     target = None if driver.device_count() else "h100"
     seconds(BLOCK, target)  # cuDNN loads its engines
-    rounds = [(seconds(100, target), seconds(1000, target)) for _ in range(ROUNDS)]
+    # Ten small graphs last as long as a large one, so both sides meet the same noise and garbage collections.
+    rounds = [(sum(seconds(100, target) for _ in range(10)) / 10, seconds(1000, target)) for _ in range(ROUNDS)]
     small, large = map(statistics.median, zip(*rounds, strict=True))
     card = driver.device_name(0) if target is None else "no GPU, planning for an H100"
     print(f"{card}, cuDNN {dnn.bindings.get_version()}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import threading
 from collections import Counter
@@ -72,10 +73,10 @@ class Choice:
         self._lock = threading.RLock()
         self._objections: list[str] = []
         self._kernels: b.backend.KernelCache | None = None
-        self._candidates = self._search((b.BackendHeurMode.A, b.BackendHeurMode.FALLBACK))
+        self._taken = 0
         self._key = ("plan", graph, policy, target.identity)
         if target.device is None or not self._restore():
-            self.candidate = next(self._candidates, None)
+            self.candidate = self._next()
 
     @property
     def workspace(self) -> int:
@@ -88,7 +89,7 @@ class Choice:
                 if built := self.attempt(self.candidate):
                     self.adopt(built)
                 else:
-                    self.candidate = next(self._candidates, None)
+                    self.candidate = self._next()
             return self.built is not None
 
     def attempt(self, candidate: Candidate) -> Built | None:
@@ -124,6 +125,12 @@ class Choice:
         slow = [candidate for candidate in found if candidate.compiled_at_run_time][MOST_COMPILED:]
         quick = [candidate for candidate in found if not candidate.compiled_at_run_time][MOST_PRECOMPILED:]
         return [candidate for candidate in found if candidate not in slow + quick]
+
+    def _next(self) -> Candidate | None:
+        """Asks anew each time: to keep the dozens of other suggestions for every cached graph costs far more."""
+        self._taken += 1
+        found = self._search((b.BackendHeurMode.A, b.BackendHeurMode.FALLBACK))
+        return next(itertools.islice(found, self._taken - 1, None), None)
 
     def _restore(self) -> bool:
         payload = disk.load(self._key)

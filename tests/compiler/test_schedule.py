@@ -1,5 +1,6 @@
 """Partitions, layouts and memory, as the real cuDNN plans them for an H100."""
 
+import gc
 import json
 from importlib.resources import files
 from xml.etree import ElementTree
@@ -12,6 +13,7 @@ from support.running import trace
 
 import cudnn_cy as dnn
 from cudnn_cy._compiler import cache
+from cudnn_cy._compiler.engines import Choice
 from cudnn_cy._compiler.pipeline import Overlap
 from cudnn_cy._ir import leaves, linear, views
 from cudnn_cy._ir.graph import Program
@@ -197,6 +199,22 @@ def test_a_wide_graph_is_split_before_cudnn_takes_exponential_time(function, cou
     assert [step.kind for step in planned.steps] == ["backend"] * 2
     assert sum(map(len, operations(planned))) == count
     assert "so many parallel branches" in planned.explain()
+
+
+def test_each_engine_is_offered_once_and_only_the_chosen_one_is_kept():
+    def configurations():
+        gc.collect()
+        return sum(isinstance(each, dnn.bindings.backend.EngineConfig) for each in gc.get_objects())
+
+    cache.clear()
+    before = configurations()
+    plan(dnn.conv2d, image(), weights())
+    assert configurations() == before + 1
+    [choice] = (entry for entry in cache._entries.values() if isinstance(entry, Choice))
+    modes = dnn.bindings.BackendHeurMode
+    offered = [choice.candidate, *iter(choice._next, None)]
+    assert [each.identity for each in offered] == [each.identity for each in choice._search((modes.A, modes.FALLBACK))]
+    cache.clear()
 
 
 def test_the_cache_is_bounded(monkeypatch):
