@@ -78,7 +78,7 @@ def inference() -> Iterator[Row]:
         work = f"ResNet-50 inference, batch {batch}"
         yield Row(work, times["ours"], "`torch.compile`", times["theirs"], target)
         if batch > 1:
-            yield Row(f"{work}, `autotune`", times["tuned"], "`torch.compile`", times["theirs"])
+            yield Row(f"{work}, `autotune`", times["tuned"], "without", times["ours"])
         else:
             yield Row("ResNet-50, first call, cold cache", first["ours"], "`torch.compile`", first["theirs"], 0.1, "s")
 
