@@ -52,3 +52,8 @@ def generate(command):
         return status, output + messages
 
     return run
+
+
+def pytest_ignore_collect(collection_path):
+    """That module imports the parser, and with it libclang."""
+    return (collection_path.name == "test_headers.py" and not importlib.util.find_spec("clang")) or None

@@ -46,7 +46,7 @@ UNARY = {
         "sin": (dnn.sin, np.sin),
         "cos": (dnn.cos, np.cos),
         # In a form without poles, near which float32 has few right digits.
-        "tan": (lambda x: dnn.tan(x) / (1 + dnn.tan(x) ** 2), lambda x: np.sin(x) * np.cos(x)),
+        "tan": (lambda x: 1 / (dnn.tan(x) + 1 / dnn.tan(x)), lambda x: np.sin(x) * np.cos(x)),
         "erf": (dnn.erf, erf),
     },
     "rectifiers": {
