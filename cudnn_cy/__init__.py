@@ -8,6 +8,7 @@ __version__ = "0.1.0"
 if _typing.TYPE_CHECKING:
     from cudnn_cy import bindings as bindings
     from cudnn_cy import cache as cache
+    from cudnn_cy import errata as errata
     from cudnn_cy import interop as interop
     from cudnn_cy import layers as layers
     from cudnn_cy._ops.exports import *  # noqa: F403
@@ -16,7 +17,7 @@ if _typing.TYPE_CHECKING:
 else:
     # Everything is imported on first use, so that importing the package costs next to nothing.
     def __getattr__(name: str) -> object:
-        if name in ("bindings", "cache", "interop", "layers"):
+        if name in ("bindings", "cache", "errata", "interop", "layers"):
             return _import_module(f"{__name__}.{name}")
         if name == "__all__" or not name.startswith("_"):
             public = _import_module(f"{__name__}._public")
@@ -26,4 +27,4 @@ else:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:
-        return sorted({*__getattr__("__all__"), "bindings", "cache", "interop", "layers", "__version__"})
+        return sorted({*__getattr__("__all__"), "bindings", "cache", "errata", "interop", "layers", "__version__"})

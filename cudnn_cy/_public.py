@@ -8,7 +8,8 @@ from cudnn_cy._api.spec import Spec
 from cudnn_cy._api.tensor import Tensor
 from cudnn_cy._compiler.report import Step
 from cudnn_cy._compiler.target import describe_gpu
-from cudnn_cy._core.errors import DriverError, LibraryError, NoDeviceError
+from cudnn_cy._core.errors import DriverError, LibraryError, NoDeviceError, VerificationError
+from cudnn_cy._core.pickling import rebuild
 from cudnn_cy._ops import exports as _operations
 from cudnn_cy._ops.exports import *  # noqa: F403
 from cudnn_cy._tracing.constants import constant
@@ -19,7 +20,7 @@ from cudnn_cy.bindings.errors import *  # noqa: F403
 from cudnn_cy.layers import Pipeline
 
 __all__ = ["DeviceArray", "DriverError", "LibraryError", "NoDeviceError", "asarray", "empty"]
-__all__ += ["Step", "Tensor", "describe_gpu"]
-__all__ += ["Graph", "Pipeline", "Plan", "Spec", "constant", "fuse", "options", "vjp"]
+__all__ += ["Step", "Tensor", "VerificationError", "describe_gpu"]
+__all__ += ["Graph", "Pipeline", "Plan", "Spec", "constant", "fuse", "options", "rebuild", "vjp"]
 __all__ += vars(_operations)["__all__"]
 __all__ += _errors.__all__

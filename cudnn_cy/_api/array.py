@@ -1,7 +1,6 @@
 """The GPU array for programs that have no other array library."""
 
 import math
-import operator
 from collections.abc import Iterable
 from typing import Any, SupportsIndex, cast
 
@@ -9,7 +8,7 @@ import numpy as np
 
 from cudnn_cy._api.operators import Operators
 from cudnn_cy._core import array as core
-from cudnn_cy._core import dtypes, host, views
+from cudnn_cy._core import dtypes, host, pickling, shapes, views
 
 # Beyond this, repr would copy more than it is worth to show a few corner values.
 _MAX_BYTES_SHOWN = 1 << 24
@@ -27,7 +26,7 @@ class DeviceArray(core.ArrayBase, Operators):
 
     def __repr__(self) -> str:
         facts = f"shape={self.shape}, dtype={self.dtype!r}, device={self.device}"
-        if self.size > 1 and self.strides != _row_major(self.shape):
+        if self.size > 1 and self.strides != shapes.dense_strides(self.shape):
             facts += f", strides={self.strides}"
         if self.nbytes > _MAX_BYTES_SHOWN:
             return f"DeviceArray({facts})"
@@ -47,7 +46,7 @@ class DeviceArray(core.ArrayBase, Operators):
         return float(self.item())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return asarray, (self._values(), self.dtype)
+        return pickling.reduced("array", **pickling.elements(self))
 
     def item(self) -> bool | int | float:
         """The only element, as a Python number."""
@@ -88,8 +87,8 @@ def empty(
 ) -> DeviceArray:
     """An uninitialized array on the current GPU. `strides` are in elements, and row-major by default."""
     name = dtypes.canonical(dtype)
-    sizes = _integers("shape", shape)
-    steps = _row_major(sizes) if strides is None else _integers("strides", strides)
+    sizes = _counts("shape", shape)
+    steps = shapes.dense_strides(sizes) if strides is None else _counts("strides", strides)
     if len(steps) != len(sizes):
         raise ValueError(f"empty: strides {steps} do not match shape {sizes}.")
     span = 1 + sum((size - 1) * step for size, step in zip(sizes, steps, strict=True))
@@ -98,15 +97,8 @@ def empty(
     return cast(DeviceArray, core.uninitialized(sizes, steps, name))
 
 
-def _integers(argument: str, value: Any) -> tuple[int, ...]:
-    try:
-        numbers = tuple(map(operator.index, value if isinstance(value, Iterable) else (value,)))
-    except TypeError:
-        raise TypeError(f"empty: {argument} must be integers, not {value!r}.") from None
+def _counts(argument: str, value: Any) -> tuple[int, ...]:
+    numbers = shapes.integers(f"empty: {argument}", value)
     if any(number < 0 for number in numbers):
         raise ValueError(f"empty: {argument} must not be negative, but is {numbers}.")
     return numbers
-
-
-def _row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, overload
 
-from cudnn_cy._api.plan import Operand, Plan
+from cudnn_cy._api.binders import BySignature
+from cudnn_cy._api.operand import Operand
+from cudnn_cy._api.plan import Plan
 from cudnn_cy._api.spec import Spec
-from cudnn_cy._core import views
+from cudnn_cy._core import pickling, views
 from cudnn_cy._tracing import nests
 from cudnn_cy._tracing.dispatch import Method, Ref
 from cudnn_cy._tracing.functions import Arguments, Keywords, TracedFunction
@@ -23,6 +25,15 @@ class Fused(TracedFunction):
 
     def __repr__(self) -> str:
         return f"<fused function {self._name}>"
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        named = self._by_name()
+        if named is self:
+            return self.__qualname__
+        # Where a decorator has taken the function's name, pickle finds it only through that.
+        is_wrapper = isinstance(named, Fused) and named._function is self._function
+        function = named if is_wrapper else self._function
+        return pickling.reduced("fused function", function=function, options=self._options, is_wrapper=is_wrapper)
 
     def _record(self, args: Arguments, kwargs: Keywords) -> Recording:
         if any(isinstance(leaf, Spec) for leaf in nests.leaves((args, kwargs))):
@@ -57,14 +68,9 @@ class Fused(TracedFunction):
                 refs[id(seen)] = Ref(len(trace.scalars) - 1, True)
             return seen
 
-        # The plan of a method is called without its object.
-        leading = (None,) if args and isinstance(args[0], Method) else ()
-
-        def bind(args: Arguments, kwargs: Keywords) -> Mapping[str, Any]:
-            return self._bind((*leading, *args), kwargs).arguments
-
+        bind = BySignature(self._name, self._signature, bool(args) and isinstance(args[0], Method))
         args, kwargs = self._named(argument, args, kwargs)
-        pattern = bind(*nests.map_leaves(lambda leaf: refs.get(id(leaf), leaf), (args[len(leading) :], kwargs)))
+        pattern = bind(*nests.map_leaves(lambda leaf: refs.get(id(leaf), leaf), (args[bind.is_method :], kwargs)))
         recording = self._traced(trace, args, kwargs, policy)
         nests.pairs(recording.result, out, f"{self._name}: out")  # any plan takes out=, so it changes nothing here
         return Plan(recording, pattern, bind, operands, trace.floats, target)
@@ -91,3 +97,9 @@ def fuse(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     if isinstance(function, Fused):
         return Fused(function._function, function._options | options)
     return Fused(function, options)
+
+
+@pickling.rebuilds("fused function")
+def _rebuilt(description: pickling.Description) -> Fused:
+    function = description["function"]
+    return Fused(function._function if description["is_wrapper"] else function, checked("fuse", description["options"]))

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, SupportsIndex, cast
 
-from cudnn_cy._api.plan import Operand, Plan
+from cudnn_cy._api.binders import ByName
+from cudnn_cy._api.operand import Operand
+from cudnn_cy._api.plan import Plan
 from cudnn_cy._api.spec import Spec
 from cudnn_cy._api.tensor import Tensor
+from cudnn_cy._compiler.policy import Policy
+from cudnn_cy._core import pickling
+from cudnn_cy._tracing import portable
 from cudnn_cy._tracing.dispatch import Ref
-from cudnn_cy._tracing.functions import Arguments, Keywords
 from cudnn_cy._tracing.options import checked
 from cudnn_cy._tracing.signature import SETTINGS
 from cudnn_cy._tracing.trace import OpenTrace, Traced, new_tensor
@@ -60,17 +64,41 @@ class Graph:
         recording = self._trace.record(self._outputs[0] if len(self._outputs) == 1 else tuple(self._outputs), policy)
         if not recording.program.results:
             raise ValueError("Graph.compile: the graph has no output. Add one with output().")
-        names = list(self._inputs)
+        return Plan(recording, dict(self._inputs), ByName(list(self._inputs)), dict(self._operands), (), target)
 
-        def bind(args: Arguments, kwargs: Keywords) -> Mapping[str, Any]:
-            if len(args) > len(names):
-                raise TypeError(f"Graph: the plan takes {len(names)} inputs, {names}, not {len(args)}.")
-            given = dict(zip(names, args, strict=False))
-            if twice := [name for name in kwargs if name in given]:
-                raise TypeError(f"Graph: the input {twice[0]!r} is given by position and by name.")
-            return given | kwargs
+    def __copy__(self) -> Graph:
+        alias = type(self).__new__(type(self))
+        vars(alias).update(vars(self))
+        return alias
 
-        return Plan(recording, dict(self._inputs), bind, dict(self._operands), (), target)
+    def __reduce__(self) -> tuple[Any, ...]:
+        recording = self._trace.record(tuple(self._outputs), Policy())
+        fields = {
+            "recording": portable.describe(recording, self._closed_slots(len(recording.program.inputs))),
+            "inputs": [(name, ref.index, self._operands[ref.index].describe()) for name, ref in self._inputs.items()],
+            "restrictions": self._trace.restrictions,
+        }
+        return *pickling.reduced("graph", **fields, subclass=type(self)), self._own_state() or None
+
+    def _own_state(self) -> dict[str, Any]:
+        """What a subclass has added."""
+        return {name: value for name, value in vars(self).items() if name not in vars(Graph())}
+
+    def _closed_slots(self, count: int) -> tuple[int, ...]:
+        return tuple(slot for slot in range(count) if slot not in self._operands)
 
     def __repr__(self) -> str:
         return f"<Graph with the inputs {list(self._inputs)} and {len(self._outputs)} outputs>"
+
+
+@pickling.rebuilds("graph")
+def _rebuilt(description: pickling.Description) -> Graph:
+    graph: Graph = object.__new__(description["subclass"])
+    Graph.__init__(graph)
+    recording = portable.restore(description["recording"])
+    for name, slot, operand in description["inputs"]:
+        graph._inputs[name], graph._operands[slot] = Ref(slot), Operand.restore(operand)
+    graph._trace.resume(recording, graph._closed_slots(len(recording.program.inputs)))
+    graph._trace.restrictions = list(description["restrictions"])
+    graph._outputs = [new_tensor(value, graph._trace) for value in recording.program.outputs]
+    return graph

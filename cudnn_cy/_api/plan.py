@@ -5,43 +5,23 @@ from __future__ import annotations
 import dataclasses
 import math
 import struct
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
 
+from cudnn_cy._api import binders
+from cudnn_cy._api.operand import Operand
 from cudnn_cy._api.spec import Spec
 from cudnn_cy._compiler.pipeline import Compiled, Layout
 from cudnn_cy._compiler.report import Step
 from cudnn_cy._compiler.target import Target
-from cudnn_cy._core import host, views
+from cudnn_cy._core import driver, pickling, views
 from cudnn_cy._core.errors import NoDeviceError
 from cudnn_cy._ir.leaves import input_array
-from cudnn_cy._tracing import nests
+from cudnn_cy._tracing import nests, portable
 from cudnn_cy._tracing.dispatch import Dispatcher, Ref, Replay
 from cudnn_cy._tracing.functions import Arguments, Keywords
 from cudnn_cy._tracing.recording import Offset, Recording
 from cudnn_cy._tracing.trace import Traced, plain_number
-
-Binder = Callable[[Arguments, Keywords], Mapping[str, Any]]
-
-
-class Operand(NamedTuple):
-    """An array, or a Spec, as the GPU will see it."""
-
-    spec: Spec
-    alignment: int = 16
-    device: int = -1
-    library: str = "other"
-
-    @staticmethod
-    def of(array: object) -> Operand:
-        if isinstance(array, Spec):
-            return Operand(array)
-        view = views.describe(array)
-        if view["library"] == "numpy" and not host.is_dense(view["shape"], view["strides"]):
-            view["strides"] = views.describe(host.to_storage(array)[0])["strides"]
-        alignment = 16 if view["device"] < 0 else math.gcd(view["ptr"], 16)
-        spec = Spec(view["shape"], view["dtype"], strides=view["strides"])
-        return Operand(spec, alignment, view["device"], view["library"])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +45,7 @@ class Plan(Dispatcher):
         self,
         recording: Recording,
         arguments: Mapping[str, Any],
-        bind: Binder,
+        bind: binders.Binder,
         operands: Mapping[int, Operand],
         floats: Sequence[float],
         target: Any,
@@ -116,14 +96,14 @@ class Plan(Dispatcher):
         return tuple(Spec(value.shape, value.dtype, strides=strides) for value, strides in pairs)
 
     def explain(self, format: str = "text") -> str:
-        """What was fused, by which engine, and why the rest was not, as "text", Graphviz "dot" or "svg"."""
-        if format not in ("text", "dot", "svg"):
-            raise ValueError(f"explain: format must be 'text', 'dot' or 'svg', not {format!r}.")
-        return str(getattr(self._compiled, format))
+        """What was fused, by which engine, and why the rest was not, as "text", "json", Graphviz "dot" or "svg"."""
+        if format not in ("text", "json", "dot", "svg"):
+            raise ValueError(f"explain: format must be 'text', 'json', 'dot' or 'svg', not {format!r}.")
+        return str(getattr(self._compiled.report, format)())
 
     def to_dot(self) -> str:
         """The steps in Graphviz's DOT language."""
-        return self._compiled.dot
+        return self._compiled.report.dot()
 
     def capture(self, /, *args: Any, **kwargs: Any) -> Replay:
         """Records one call as a CUDA graph, without running it.
@@ -137,14 +117,27 @@ class Plan(Dispatcher):
         count = len(self.steps)
         return f"<Plan of {self._name} for {self._target.name}: {count} step{'s' * (count != 1)}>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickling.reduced(
+            "plan",
+            recording=portable.describe(self._recording, self._closed_slots),
+            arguments=portable.describe_nest(dict(self._arguments)),
+            parameters=self._bind.describe(),
+            operands={slot: self._operands[slot].describe() for slot in self._passed},
+            floats=self._floats,
+            target=self._target.description or None,
+        )
+
     def _repr_svg_(self) -> str:
-        return self._compiled.svg
+        return self._compiled.report.svg()
 
     def _raw(self) -> tuple[Any, list[tuple[int | None, int]], list[tuple[int, float]], object]:
         """For cython_api: the executable; for each of its arrays the address, if that is not the caller's to give, and
         the alignment; the floats that must keep their values; and what to keep alive."""
         if self._refusal is not None:
             raise NoDeviceError(self._refusal)
+        if self._compiled.verifier is not None and not self._compiled.verifier.has_passed:
+            raise ValueError("bind_plan: the plan was compiled with verify=True. Call it once from Python first.")
         addresses, owners = {}, []
         for slot, array in zip(self._closed_slots, self._recording.closed, strict=True):
             self._check_array(slot, array)
@@ -280,6 +273,19 @@ class Plan(Dispatcher):
         ):
             return self._compiled
         return recording.compile(layouts, self._target, row_major, offsets)
+
+
+@pickling.rebuilds("plan")
+def _rebuilt(description: pickling.Description) -> Plan:
+    """For this process's GPU. Only without one does a plan keep the target that it was made for."""
+    return Plan(
+        portable.restore(description["recording"]),
+        portable.restore_nest(description["arguments"]),
+        binders.restore(description["parameters"]),
+        {slot: Operand.restore(operand) for slot, operand in description["operands"].items()},
+        description["floats"],
+        None if driver.device_count() else description["target"],
+    )
 
 
 def _same_bits(a: float, b: float) -> bool:

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import math
-import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, SupportsIndex
 
-from cudnn_cy._core import dtypes
-from cudnn_cy._ir.graph import MAX_RANK, Shape
+from cudnn_cy._core import dtypes, shapes
+from cudnn_cy._ir.graph import Shape
 from cudnn_cy._tracing.recording import normal_strides
 
 
@@ -33,20 +31,22 @@ class Spec:
         layout: str | None = None,
         strides: Iterable[SupportsIndex] | None = None,
     ) -> None:
-        sizes = _integers("shape", shape)
-        if len(sizes) > MAX_RANK:
-            raise ValueError(f"Spec: the shape {sizes} has more than {MAX_RANK} dimensions.")
+        sizes = shapes.integers("Spec: shape", shape)
         if any(size < 0 for size in sizes):
             raise ValueError(f"Spec: the shape {sizes} has a negative size.")
+        shapes.check_limits("Spec", sizes)
         if layout not in (None, "contiguous", "channels_last"):
             raise ValueError(f"Spec: layout must be 'contiguous' or 'channels_last', not {layout!r}.")
         if layout is not None and strides is not None:
             raise ValueError("Spec: give layout or strides, not both.")
         if layout == "channels_last" and len(sizes) < 3:
             raise ValueError(f"Spec: channels_last needs a batch, channels and a spatial axis, not the shape {sizes}.")
-        steps = _dense(sizes, layout == "channels_last") if strides is None else _integers("strides", strides)
+        is_last = layout == "channels_last"
+        steps = _dense(sizes, is_last) if strides is None else shapes.integers("Spec: strides", strides)
         if len(steps) != len(sizes):
             raise ValueError(f"Spec: the strides {steps} do not match the shape {sizes}.")
+        if sum(abs(step) * (size - 1) for size, step in zip(sizes, steps, strict=True)) > shapes.MAX_ELEMENTS:
+            raise ValueError(f"Spec: the strides {steps} reach over more than 2**48 elements.")
         object.__setattr__(self, "shape", sizes)
         object.__setattr__(self, "dtype", dtypes.canonical(dtype))
         object.__setattr__(self, "strides", normal_strides(sizes, steps))
@@ -63,14 +63,7 @@ class Spec:
         return f"Spec({self.shape}, {self.dtype!r}{rest[self.layout]})"
 
 
-def _integers(argument: str, value: Any) -> Shape:
-    try:
-        return tuple(map(operator.index, value if isinstance(value, Iterable) else (value,)))
-    except TypeError:
-        raise TypeError(f"Spec: {argument} must be integers, not {value!r}.") from None
-
-
 def _dense(shape: Shape, channels_last: bool) -> Shape:
-    order = [0, *range(2, len(shape)), 1] if channels_last else list(range(len(shape)))
-    strides = [math.prod(shape[inner] for inner in order[order.index(axis) + 1 :]) for axis in range(len(shape))]
-    return normal_strides(shape, strides)
+    return normal_strides(
+        shape, shapes.dense_strides(shape, shapes.channels_last(len(shape)) if channels_last else None)
+    )

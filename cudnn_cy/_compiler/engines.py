@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
+import math
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -17,6 +18,7 @@ from cudnn_cy._compiler import cache, descriptions, disk, versions
 from cudnn_cy._compiler.descriptions import Description, Graph, Refused
 from cudnn_cy._compiler.policy import Policy
 from cudnn_cy._compiler.target import Target
+from cudnn_cy._runtime import exhaustion
 from cudnn_cy._runtime.steps import PlanLock
 
 Note = b.BackendNumericalNote
@@ -26,6 +28,9 @@ _INEXACT = {Note.REDUCED_PRECISION_REDUCTION, Note.FFT, Note.WINOGRAD_TILE_6x6, 
 _TUNING_MODES = (b.BackendHeurMode.A, b.BackendHeurMode.B, b.BackendHeurMode.FALLBACK)
 # How many engine configurations autotuning times. Each of the second kind must be compiled first.
 MOST_PRECOMPILED, MOST_COMPILED = 16, 4
+_THROUGH_CUBLAS_LT = (58, 63)  # of the engines for a lone convolution; no note tells them
+# Up to these, any engine finishes a convolution before the host has queued the next.
+_SMALL_PRODUCTS, _SMALL_DEPTH = 1 << 22, 128
 
 
 @dataclass
@@ -61,20 +66,24 @@ class Built(NamedTuple):
     workspace: int
 
 
+class _Described(NamedTuple):
+    operations: b.backend.OperationGraph
+    kernels: b.backend.KernelCache | None
+
+
 class Choice:
     """The engines for one graph, best first. Building drops those that then fail; with none left it is a refusal."""
 
-    def __init__(self, graph: Graph, policy: Policy, target: Target) -> None:
-        self.graph, self.policy, self.target = graph, policy, target
+    def __init__(self, graph: Graph, policy: Policy, target: Target, avoided: tuple[int, ...] = ()) -> None:
+        self.graph, self.policy, self.target, self.avoided = graph, policy, target, avoided
         self.candidate: Candidate | None = None
         self.built: Built | None = None
         self.is_tuned = False
         self.failure = ""
         self._lock = threading.RLock()
         self._objections: list[str] = []
-        self._kernels: b.backend.KernelCache | None = None
         self._taken = 0
-        self._key = ("plan", graph, policy, target.identity)
+        self._key = ("plan", graph, policy, target.identity, avoided)
         if target.device is None or not self._restore():
             self.candidate = self._next()
 
@@ -95,7 +104,8 @@ class Choice:
     def attempt(self, candidate: Candidate) -> Built | None:
         if self.built and self.built.candidate.identity == candidate.identity:
             return self.built
-        shared = {"kernel_cache": self._kernels} if self._kernels else {}
+        kernels = self._described.kernels
+        shared = {"kernel_cache": kernels} if kernels else {}
         return self._finalized(candidate, engine_config=candidate.config, **shared)
 
     def adopt(self, built: Built, is_tuned: bool = False) -> None:
@@ -128,9 +138,12 @@ class Choice:
 
     def _next(self) -> Candidate | None:
         """Asks anew each time: to keep the dozens of other suggestions for every cached graph costs far more."""
-        self._taken += 1
         found = self._search((b.BackendHeurMode.A, b.BackendHeurMode.FALLBACK))
-        return next(itertools.islice(found, self._taken - 1, None), None)
+        if _is_small_convolution(self.graph):
+            found = _cheapest_launch_first(found)
+        candidate = next(itertools.islice(found, self._taken, None), None)
+        self._taken += 1
+        return candidate
 
     def _restore(self) -> bool:
         payload = disk.load(self._key)
@@ -148,9 +161,8 @@ class Choice:
     def _finalized(self, candidate: Candidate, **source: Any) -> Built | None:
         try:
             plan = b.backend.ExecutionPlan(**source, **self.target.graph_attributes()).finalize()
-        except MemoryError:
-            raise
         except b.CudnnError as error:
+            exhaustion.check(error, self.target.device)  # no fault of the engine's, and so not to be remembered
             self._objections.append(f"engine {candidate.index} failed to build: {error}")
             return None
         return Built(candidate, plan, PlanLock(), plan.workspace_size) if self._fits(plan.workspace_size) else None
@@ -160,7 +172,7 @@ class Choice:
         if self.failure or self._objections:
             return self.failure or "; ".join(list(dict.fromkeys(self._objections))[:3])
         details: Counter[str] = Counter()
-        for index in range(self._operations.engine_global_count):
+        for index in range(self._described.operations.engine_global_count):
             try:
                 self._config(index)
             except b.CudnnError as error:
@@ -170,13 +182,14 @@ class Choice:
 
     def _search(self, modes: Sequence[b.BackendHeurMode]) -> Iterator[Candidate]:
         try:
-            self._describe()
+            operations = self._described.operations
         except b.CudnnError as error:
+            exhaustion.check(error, self.target.device)
             self.failure = str(error)
             return
         forced = self.policy.engine if type(self.policy.engine) is int and _is_product(self.graph) else None
         for mode in modes:
-            for config in self._suggestions(mode):
+            for config in self._suggestions(operations, mode):
                 candidate = Candidate.of(config)
                 if forced in (None, candidate.index) and self._allowed(candidate, forced is not None):
                     yield candidate
@@ -189,33 +202,35 @@ class Choice:
                 if self._allowed(candidate, True):
                     yield candidate
 
-    def _describe(self) -> None:
-        if hasattr(self, "_operations"):
-            return
+    @cached_property
+    def _described(self) -> _Described:
         attributes = self.target.graph_attributes()
         # A kernel for one size is a few percent faster, which is what autotuning is asked for.
         may_share = self.target.device is not None and not self.policy.autotune and versions.has(versions.KERNEL_CACHE)
         if may_share and _shares_kernels(self.graph):
             with contextlib.suppress(b.CudnnError):
-                self._operations = shared = descriptions.build(self.graph, is_dynamic_shape_enabled=True, **attributes)
-                if self._suggestions(b.BackendHeurMode.A):
+                shared = descriptions.build(self.graph, is_dynamic_shape_enabled=True, **attributes)
+                if self._suggestions(shared, b.BackendHeurMode.A):
                     key = ("kernels", descriptions.topology(self.graph), self.target)
-                    self._kernels = cache.cached(key, lambda: b.backend.KernelCache(operation_graph=shared).finalize())
-                    return
-        self._operations = descriptions.build(self.graph, **attributes)
+                    kernels = cache.cached(key, lambda: b.backend.KernelCache(operation_graph=shared).finalize())
+                    return _Described(shared, kernels)
+        return _Described(descriptions.build(self.graph, **attributes), None)
 
-    def _suggestions(self, mode: b.BackendHeurMode) -> list[b.backend.EngineConfig]:
+    def _suggestions(
+        self, operations: b.backend.OperationGraph, mode: b.BackendHeurMode
+    ) -> list[b.backend.EngineConfig]:
         try:
             source = b.backend.EngineHeuristics(
-                operation_graph=self._operations, mode=mode, **self.target.engine_attributes()
+                operation_graph=operations, mode=mode, **self.target.engine_attributes()
             )
             return list(source.finalize().results)
-        except b.CudnnError:
+        except b.CudnnError as error:
+            exhaustion.check(error, self.target.device)
             return []
 
     def _config(self, index: int) -> b.backend.EngineConfig:
         engine = b.backend.Engine(
-            operation_graph=self._operations, global_index=index, **self.target.engine_attributes()
+            operation_graph=self._described.operations, global_index=index, **self.target.engine_attributes()
         )
         return b.backend.EngineConfig(engine=engine.finalize()).finalize()
 
@@ -224,7 +239,9 @@ class Choice:
         # The matmul engine that calls cuBLASLt uses TF32 and has no note that says so.
         is_matmul = any(operation.kind == "OperationMatmul" for operation in self.graph)
         rounds = is_matmul or Note.DOWN_CONVERT_INPUTS in notes or Note.TENSOR_CORE in notes
-        if rounds and not self.policy.allow_tf32 and _multiplies_float32(self.graph):
+        if candidate.index in self.avoided:
+            self._objections.append(f"engine {candidate.index} is among the errata")
+        elif rounds and not self.policy.allow_tf32 and _multiplies_float32(self.graph):
             self._objections.append("some engines would round float32 operands, and allow_tf32 is off")
         elif Note.NONDETERMINISTIC in notes and self.policy.deterministic:
             self._objections.append("some engines are not deterministic")
@@ -249,11 +266,30 @@ class NoEngine(Refused):
         return self.choice.reason()  # late, because it asks every engine
 
 
-def choose(graph: Graph, policy: Policy, target: Target) -> Choice:
-    choice = cache.cached((graph, policy, target), lambda: Choice(graph, policy, target))
+def choose(graph: Graph, policy: Policy, target: Target, avoided: tuple[int, ...] = ()) -> Choice:
+    choice = cache.cached((graph, policy, target, avoided), lambda: Choice(graph, policy, target, avoided))
     if choice.candidate is None:
         raise NoEngine(choice)
     return choice
+
+
+def _is_small_convolution(graph: Graph) -> bool:
+    if len(graph) > 1 or graph[0].kind != "OperationConvolutionForward":
+        return False
+    depth = math.prod(graph[0].get("w").get("dimensions")[1:])
+    return depth <= _SMALL_DEPTH and depth * math.prod(graph[0].get("y").get("dimensions")) <= _SMALL_PRODUCTS
+
+
+def _cheapest_launch_first(candidates: Iterator[Candidate]) -> Iterator[Candidate]:
+    """The heuristics rank by GPU time alone, and a launch through cuBLASLt takes the host a quarter longer."""
+    passed_over = []
+    for candidate in candidates:
+        if candidate.index not in _THROUGH_CUBLAS_LT and not candidate.compiled_at_run_time:
+            yield candidate
+            break
+        passed_over.append(candidate)
+    yield from passed_over
+    yield from candidates
 
 
 def _shares_kernels(graph: Graph) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from cudnn_cy import bindings as b
@@ -12,13 +12,16 @@ from cudnn_cy._compiler import cache, disk, link, memory, movement, places, rewr
 from cudnn_cy._compiler import layouts as layout_pass
 from cudnn_cy._compiler import lowering as lowering  # importing it registers the lowerings
 from cudnn_cy._compiler.calls import BackendCall, Call
+from cudnn_cy._compiler.errata import Erratum
 from cudnn_cy._compiler.places import Buffer, Place
 from cudnn_cy._compiler.policy import Policy
 from cudnn_cy._compiler.report import Report, Step
 from cudnn_cy._compiler.schedule import Schedule, Strategy, leaf_place
 from cudnn_cy._compiler.target import Target
+from cudnn_cy._compiler.verification import Verifier
 from cudnn_cy._ir import leaves, linear
 from cudnn_cy._ir.graph import Program, Shape
+from cudnn_cy._runtime import exhaustion
 from cudnn_cy._runtime.building import Workshop
 from cudnn_cy._runtime.executable import Executable
 
@@ -54,22 +57,11 @@ class Compiled:
     executable: Executable | None  # None if the target is not a GPU of this machine
     memory: int  # bytes of temporaries and workspace
     report: Report
+    verifier: Verifier | None = None  # it must have passed before the executable runs
 
     @property
     def steps(self) -> tuple[Step, ...]:
         return self.report.steps
-
-    @property
-    def text(self) -> str:
-        return self.report.text()
-
-    @property
-    def dot(self) -> str:
-        return self.report.dot()
-
-    @property
-    def svg(self) -> str:
-        return self.report.svg()
 
 
 def compile_program(
@@ -80,21 +72,27 @@ def compile_program(
     *,
     overlaps: Collection[Overlap] = (),
     row_major: bool = False,
+    more_errata: Sequence[Erratum] = (),
 ) -> Compiled:
     """With `row_major` every output is; otherwise each follows the layout of what it is computed from."""
-    scalar_count = len(program.scalars)
+    scalar_count, verify = len(program.scalars), policy.verify
+    policy = replace(policy, verify=False)  # the engines that are checked are those that run unchecked
     program, derive = scalars.hoist_scalars(program)
     program = rewrite.simplify(program)
 
     def scheduled_by(strategy: Strategy) -> Scheduled:
-        return schedule_program(program, layouts, policy, target, overlaps, row_major, strategy)
+        return schedule_program(program, layouts, policy, target, overlaps, row_major, strategy, more_errata)
 
-    executable, strategy = None, usual_strategy(program)
+    executable, verifier, strategy = None, None, usual_strategy(program)
     if target.device is None:
         scheduled = scheduled_by(strategy)
         linker = link.Linker(program, scheduled.calls, scheduled.homes)
     else:
-        with Workshop(target.device) as workshop, closing(tuning.Progress()) as progress:
+        with (
+            Workshop(target.device) as workshop,
+            exhaustion.told(target.device),
+            closing(tuning.Progress()) as progress,
+        ):
 
             def built_by(strategy: Strategy) -> Scheduled:
                 while True:  # the cache remembers an engine that failed to build, so the next round goes another way
@@ -118,12 +116,21 @@ def compile_program(
             scheduled = built_by(strategy)
             linker = link.Linker(program, scheduled.calls, scheduled.homes)
             executable = linker.executable(target, workshop, scalar_count, derive)
+        if verify:
+            verifier = Verifier(program, scheduled.calls, derive, policy, target, _compile_reference)
     count = len(linker.calls)
     summary = f"{count} step{'s' * (count != 1)} on {target.name} with cuDNN {b.get_version()}"
     summary += f"; {linker.arena} bytes of temporaries and workspace"
     summary += f"; {len(linker.setup)} more ran once, on constants" if linker.setup else ""
     report = Report(program, linker.calls, scheduled.homes, summary)
-    return Compiled(tuple(place.strides for place in scheduled.outputs), executable, linker.arena, report)
+    return Compiled(tuple(place.strides for place in scheduled.outputs), executable, linker.arena, report, verifier)
+
+
+def _compile_reference(program: Program, target: Target, avoided: Sequence[Erratum]) -> Executable:
+    layouts = [Layout(places.dense_strides(value.shape)) for value in program.inputs]
+    executable = compile_program(program, layouts, Policy(), target, row_major=True, more_errata=avoided).executable
+    assert executable is not None
+    return executable
 
 
 def usual_strategy(program: Program) -> Strategy:
@@ -170,6 +177,7 @@ def schedule_program(
     overlaps: Collection[Overlap] = (),
     row_major: bool = False,
     strategy: Strategy | None = None,
+    more_errata: Sequence[Erratum] = (),
 ) -> Scheduled:
     nodes = program.nodes()
     inputs = [
@@ -183,7 +191,7 @@ def schedule_program(
     natural = layout_pass.natural_orders(nodes, known)
     orders = [places.row_major(value.ndim) if row_major else natural[value] for value in program.outputs]
     free = frozenset() if row_major else program.any_layout
-    schedule = Schedule(known, policy, target, strategy or usual_strategy(program))
+    schedule = Schedule(known, policy, target, strategy or usual_strategy(program), more_errata)
     schedule.wanted = {value: orders[i] for i, value in enumerate(program.outputs) if i not in free}
     schedule.wanted |= {value: inputs[slot].order for slot, value in program.stores}
     schedule.compute(program.results)

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from cudnn_cy._core import dtypes
+from cudnn_cy._core.shapes import channels_last as channels_last
+from cudnn_cy._core.shapes import dense_strides as dense_strides
 from cudnn_cy._ir import views
 from cudnn_cy._ir.graph import Node, Shape
 
@@ -124,18 +126,6 @@ class Place(NamedTuple):
 
 def row_major(rank: int) -> Order:
     return tuple(range(rank))
-
-
-def channels_last(rank: int) -> Order:
-    return (0, *range(2, rank), 1)
-
-
-def dense_strides(shape: Sequence[int], order: Order | None = None) -> Shape:
-    strides, step = [0] * len(shape), 1
-    for axis in reversed(row_major(len(shape)) if order is None else order):
-        strides[axis] = step
-        step *= max(shape[axis], 1)
-    return tuple(strides)
 
 
 def new_place(kind: Kind, shape: Shape, dtype: str, order: Order | None = None, index: int = 0) -> Place:

@@ -12,6 +12,7 @@ class Policy:
     allow_tf32: bool = False
     deterministic: bool = False
     autotune: bool = False
+    verify: bool = False
     workspace_limit: int | None = None  # bytes, for each step
     # Of every convolution and matmul: a backend engine's global index, or a fixed-function algorithm.
     engine: int | Algorithm | None = None

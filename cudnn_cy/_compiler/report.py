@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,6 +11,13 @@ from cudnn_cy._compiler import layouts
 from cudnn_cy._compiler.calls import Call
 from cudnn_cy._compiler.places import Buffer, Place, row_major
 from cudnn_cy._ir.graph import Program
+
+_LONGEST_LABEL = 1000  # Graphviz refuses a string of 16 kB
+
+
+def printable(text: str) -> str:
+    """With Python's escapes for what would break a line, steer a terminal, or be illegal in XML or UTF-8."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 @dataclass(frozen=True)
@@ -41,16 +49,18 @@ class Step:
 
 class Report:
     def __init__(self, program: Program, calls: Sequence[Call], homes: dict[Buffer, Buffer], summary: str) -> None:
-        self.summary = summary
-        self._input_names = [value.node.params["name"] or f"input{i}" for i, value in enumerate(program.inputs)]
+        self.summary = printable(summary)
+        self._input_names = [
+            printable(value.node.params["name"]) or f"input{i}" for i, value in enumerate(program.inputs)
+        ]
         self._homes = homes
         self._names: dict[Buffer, str] = {}
         self.steps = tuple(map(self._step, calls))
-        self._edges: list[tuple[str | int, int]] = []  # from an input's name or a step, to a step
+        self._edges: list[tuple[str | int, int]] = []  # from an input's identifier or a step, to a step
         writers: dict[Buffer, list[int]] = {}
         for index, call in enumerate(calls):
             for buffer in dict.fromkeys(place.buffer for place in call.reads):
-                sources = [self._input_names[buffer.index]] if buffer.kind == "input" else writers.get(buffer, [])
+                sources = [f"input{buffer.index}"] if buffer.kind == "input" else writers.get(buffer, [])
                 self._edges += [(source, index) for source in sources]
             for place in call.writes:
                 writers.setdefault(place.buffer, []).append(index)
@@ -66,7 +76,7 @@ class Report:
             frozenset(types or [call.writes[0].dtype]),
             tuple(self._array(place) for place in self._own_shapes(call, call.reads) if not place.buffer.on_host),
             tuple(map(self._array, self._own_shapes(call, call.writes))),
-            tuple(dict.fromkeys(call.reasons)),
+            tuple(map(printable, dict.fromkeys(call.reasons))),
         )
 
     @staticmethod
@@ -96,15 +106,20 @@ class Report:
             lines += [f"     writes {'; '.join(step.outputs)}", *(f"     {reason}" for reason in step.reasons)]
         return "\n".join(lines)
 
+    def json(self) -> str:
+        steps = [vars(step) | {"dtypes": sorted(step.dtypes)} for step in self.steps]
+        return json.dumps({"summary": self.summary, "steps": steps}, indent=2)
+
     def dot(self) -> str:
         def quoted(*lines: str) -> str:
-            escaped = (line.replace("\\", "\\\\").replace('"', '\\"').replace("\n", " ") for line in lines)
+            escaped = (
+                line[:_LONGEST_LABEL].replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for line in lines
+            )
             return '"' + "\\n".join(escaped) + '"'
 
-        inputs = {name: f"input{i}" for i, name in enumerate(self._input_names)}
-        lines = [f"{node} [shape=ellipse, label={quoted(name)}];" for name, node in inputs.items()]
+        lines = [f"input{i} [shape=ellipse, label={quoted(name)}];" for i, name in enumerate(self._input_names)]
         lines += [f"step{i} [label={quoted(s.title, s.route, *s.outputs)}];" for i, s in enumerate(self.steps)]
-        lines += [f"{inputs[a] if isinstance(a, str) else f'step{a}'} -> step{z};" for a, z in self._edges]
+        lines += [f"{a if isinstance(a, str) else f'step{a}'} -> step{z};" for a, z in self._edges]
         return "\n  ".join(["digraph plan {", "node [shape=box];", *lines]) + "\n}\n"
 
     def svg(self) -> str:

@@ -6,14 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from cudnn_cy import bindings as b
-from cudnn_cy._compiler import engines, movement, places
+from cudnn_cy._compiler import engines, errata, movement, places
 from cudnn_cy._compiler.calls import BackendCall, Call, FixedCall
 from cudnn_cy._compiler.descriptions import Builder, Refused
 from cudnn_cy._compiler.partition import Group, Uses, partition
 from cudnn_cy._compiler.places import FULL_ALIGNMENT, Buffer, Order, Place
 from cudnn_cy._compiler.policy import Policy
 from cudnn_cy._compiler.target import Target
-from cudnn_cy._ir import leaves
+from cudnn_cy._ir import leaves, linear
 from cudnn_cy._ir.graph import Node, Primitive, Value, ancestors
 
 # A lowering adds the calls of a group and gives its results their places, or raises Refused. It is found by the
@@ -50,7 +50,14 @@ class Strategy(NamedTuple):
 
 
 class Schedule:
-    def __init__(self, known: Mapping[Value, Place], policy: Policy, target: Target, strategy: Strategy) -> None:
+    def __init__(
+        self,
+        known: Mapping[Value, Place],
+        policy: Policy,
+        target: Target,
+        strategy: Strategy,
+        more_errata: Sequence[errata.Erratum] = (),
+    ) -> None:
         self.places = dict(known)
         self.policy = policy
         self.target = target
@@ -58,6 +65,7 @@ class Schedule:
         self.wanted: dict[Value, Order] = {}  # how results are to be returned or stored
         self.strategy = strategy
         self.uses = Uses([], [])
+        self._errata = [each for each in (*errata.entries(), *more_errata) if errata.concerns(each, target)]
         self._copies: dict[tuple[Place, Order], Place] = {}
 
     def compute(self, results: Sequence[Value]) -> None:
@@ -124,6 +132,16 @@ class Schedule:
             self._copies[place, order] = made
         return self._copies[place, order]
 
+    def check_errata(self, nodes: Sequence[Node], function: str | None = None) -> list[errata.Erratum]:
+        """Raises Refused if they rule out this step, or its fixed function. Returns those that name some engines."""
+        if self.policy.engine is not None and any(node.op in (*linear.CONVOLUTIONS, linear.MATMUL) for node in nodes):
+            return []
+        found = [each for each in self._errata if any(errata.matches(each, node) for node in nodes)]
+        for erratum in found:
+            if not erratum.engines or function in erratum.engines:
+                raise Refused(erratum.reason)
+        return found
+
     def backend(
         self,
         nodes: Sequence[Node],
@@ -134,17 +152,21 @@ class Schedule:
         **fields: Any,
     ) -> None:
         """Adds a backend graph, if cuDNN has an engine for it; otherwise raises Refused."""
-        choice = engines.choose(builder.graph, self.policy, self.target)
+        found = self.check_errata(nodes)
+        avoided = {engine: erratum.reason for erratum in found for engine in erratum.engines if type(engine) is int}
+        choice = engines.choose(builder.graph, self.policy, self.target, tuple(sorted(avoided)))
         written = {place.buffer for place in builder.written}
         reads = [place for place in builder.bound.values() if place.buffer not in written]
         call = BackendCall(
             reads=reads, writes=builder.written, choice=choice, bound=builder.bound, specialized=specialized, **fields
         )
         call.scratch.size = choice.workspace
+        call.reasons += [f"engine {engine} is avoided: {reason}" for engine, reason in avoided.items()]
         self.add(call, nodes, results)
 
     def fixed(self, nodes: Sequence[Node], results: Mapping[Value, Place], workspace: int = 0, **fields: Any) -> None:
         """Adds a FixedCall. It writes the places of `results`, and reads its other operands."""
+        self.check_errata(nodes, fields["function"])
         limit = self.policy.workspace_limit
         if limit is not None and workspace > limit:
             raise Refused(f"it needs {workspace} bytes of workspace, more than workspace_limit={limit}")

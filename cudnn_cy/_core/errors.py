@@ -13,6 +13,16 @@ class NoDeviceError(RuntimeError):
     __module__ = "cudnn_cy"
 
 
+class VerificationError(RuntimeError):
+    """With `verify=True`, a step disagreed with its unfused run. `engine` and `operations` are the step's."""
+
+    __module__ = "cudnn_cy"
+
+    def __init__(self, message: str, engine: int | str | None = None, operations: tuple[str, ...] = ()) -> None:
+        super().__init__(message)
+        self.engine, self.operations = engine, operations
+
+
 class DriverError(RuntimeError):
     """A call into the CUDA driver failed; `code` is its CUresult."""
 

@@ -46,6 +46,9 @@ cdef class Pool:
 
 cdef Memory allocate(size_t size, int device, void* stream)
 
+# Memory of the current GPU that belongs to no pool. If it is full, the caches are emptied first, if that is allowed.
+cdef void* from_driver(size_t size, bint may_release) except NULL
+
 # If `stream` is being captured, keeps `value` alive as long as the CUDA graph or any instance of it, and returns 1.
 cdef int keep_for_capture(void* stream, object value) except -1
 

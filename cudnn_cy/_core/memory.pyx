@@ -11,6 +11,8 @@ from libc.stdlib cimport calloc, free
 from cudnn_cy._core cimport driver
 from cudnn_cy._core.driver cimport MAX_DEVICES, check, cu
 
+from cudnn_cy._core import caches
+
 cdef enum:
     SMALLEST_BLOCK = 512
     # Other libraries cannot ask for our cache back, so it is emptied when it passes this fraction of the GPU.
@@ -202,27 +204,36 @@ cdef int reserve(void** data, size_t size) noexcept:
     return result
 
 
+cdef void* from_driver(size_t size, bint may_release) except NULL:
+    cdef void* data = NULL
+    cdef int device, result = reserve(&data, size)
+    if result == driver.ERROR_OUT_OF_MEMORY and may_release:
+        release(True)
+        result = reserve(&data, size)
+    if result == driver.ERROR_OUT_OF_MEMORY and may_release and size <= capacity()[1]:
+        caches.release_those_of_others()
+        result = reserve(&data, size)
+    if result == driver.ERROR_OUT_OF_MEMORY:
+        available, total = capacity()
+        device = driver.current_device()
+        raise MemoryError(
+            f"Cannot allocate {size:,} bytes on GPU {device}: {available >> 20:,} of its {total >> 20:,} MiB are free, "
+            f"and cudnn-cy is using {used[device] >> 20:,}. options(workspace_limit=) picks engines that need less."
+        )
+    check(result)
+    return data
+
+
 cdef Block new_block(Pool pool, size_t size):
     cdef Block block = Block.__new__(Block)
     cdef int device = pool.device
-    cdef size_t available = 0, total = 0
-    cdef int result
+    cdef size_t total = 0
     if cache_limit[device] == 0:
         check(cu.DeviceTotalMem(&total, device))
         cache_limit[device] = total // CACHE_FRACTION
     if not pool.captured:  # freeing waits for the GPU, which a capture must not do
         release(cached[device] > cache_limit[device] or len(pools) > MAX_POOLS)
-    result = reserve(&block.data, size)
-    if result == driver.ERROR_OUT_OF_MEMORY and not pool.captured:
-        release(True)
-        result = reserve(&block.data, size)
-    if result == driver.ERROR_OUT_OF_MEMORY:
-        cu.MemGetInfo(&available, &total)
-        raise MemoryError(
-            f"Cannot allocate {size / 2.0 ** 20:,.1f} MiB on GPU {device}: {available >> 20:,} of its {total >> 20:,} "
-            f"MiB are free, and cudnn-cy is using {used[device] >> 20:,}."
-        )
-    check(result)
+    block.data = from_driver(size, not pool.captured)
     block.size = size
     block.pool = pool
     reserved[device] += size
@@ -360,6 +371,13 @@ def keep_alive_for_capture(stream, value):
 def release_cache():
     """Returns to the driver all memory that no array, plan or CUDA graph is using. Waits for the GPU."""
     release(True)
+
+
+def capacity():
+    """Bytes of the current GPU: (free, in all)."""
+    cdef size_t available = 0, total = 0
+    check(cu.MemGetInfo(&available, &total))
+    return available, total
 
 
 def usage(int device=0):

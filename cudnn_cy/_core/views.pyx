@@ -51,6 +51,19 @@ cdef struct NumpyInterface:
     void* data
 
 
+# A std::vector of sizes.
+cdef struct Vector:
+    intptr_t* begin
+    intptr_t* end
+    intptr_t* limit
+
+# How CuPy's arrays hold their layout.
+cdef struct CupyLayout:
+    intptr_t size
+    Vector shape
+    Vector strides
+
+
 cdef class Viewable:
     pass
 
@@ -65,6 +78,7 @@ cdef class Route:
     cdef const DLExchangeApi* api
     cdef object is_negated      # PyTorch's Tensor.is_neg
     cdef object current_stream  # CuPy's get_current_stream
+    cdef Py_ssize_t layout_at   # of the CupyLayout in an instance; 0 until it is looked for, -1 if there is none
     cdef bint unversioned       # __dlpack__ is too old for max_version
 
 
@@ -156,7 +170,7 @@ cdef object read_view_on(object array, View* view, void* stream):
         view[0] = (<Viewable>array).view
         return array
     if route.method == CUPY:
-        return read_cupy(array, view)
+        return read_cupy(route, array, view)
     if route.method == NUMPY:
         return read_numpy(array, view)
     if route.method == DLPACK:
@@ -208,6 +222,11 @@ cdef bint divide_strides(View* view) noexcept:
     cdef int64_t size = item_size(view)
     cdef bint exact = True
     cdef int axis
+    if size == 2 or size == 4:  # a division takes as long as all the rest
+        for axis in range(view.rank):
+            exact &= view.strides[axis] & (size - 1) == 0 or view.shape[axis] <= 1
+            view.strides[axis] >>= size >> 1
+        return exact
     for axis in range(view.rank):
         if view.strides[axis] % size != 0 and view.shape[axis] > 1:
             exact = False
@@ -310,7 +329,37 @@ cdef object read_exchange(Route route, object array, View* view):
     return array
 
 
-cdef object read_cupy(object array, View* view):
+cdef bint is_vector(const Vector* vector, Py_ssize_t length) noexcept:
+    cdef uintptr_t begin = <uintptr_t>vector.begin, end = <uintptr_t>vector.end
+    return begin != 0 and end - begin == length * sizeof(intptr_t) and <uintptr_t>vector.limit - end < 4096
+
+
+cdef Py_ssize_t find_cupy_layout(object array) except -2:
+    """CuPy declares these fields for cimport, which would need CuPy to build. So they are told by their values."""
+    cdef const CupyLayout* layout
+    cdef Py_ssize_t offset, axis, rank = array.ndim, end = type(array).__basicsize__
+    if type(array) is not sys.modules["cupy"].ndarray:
+        return -1
+    if rank == 0 or array.size <= 1 or array.shape == array.strides:
+        return 0
+    for offset in range(sizeof(void*), end - <Py_ssize_t>sizeof(CupyLayout) + 1, sizeof(void*)):
+        layout = <const CupyLayout*>(<char*><void*>array + offset)
+        if layout.size == array.size and is_vector(&layout.shape, rank) and is_vector(&layout.strides, rank):
+            found = [(layout.shape.begin[axis], layout.strides.begin[axis]) for axis in range(rank)]
+            if found == list(zip(array.shape, array.strides)):
+                return offset
+    return -1
+
+
+cdef bint read_cupy_layout(const CupyLayout* layout, View* view) except -1:
+    cdef int axis
+    set_rank(view, layout.shape.end - layout.shape.begin)
+    for axis in range(view.rank):
+        view.shape[axis], view.strides[axis] = layout.shape.begin[axis], layout.strides.begin[axis]
+    return divide_strides(view)
+
+
+cdef object read_cupy(Route route, object array, View* view):
     # Its attributes cost less than its __dlpack__, which also rounds strides that are not whole elements.
     memory = array.data
     view.data = <void*><uintptr_t>memory.ptr
@@ -318,7 +367,10 @@ cdef object read_cupy(object array, View* view):
     if view.device < 0:
         view.device = driver.current_device()
     view.dtype = numpy_code(array.dtype)
-    set_layout(view, array.shape, array.strides)
+    if route.layout_at == 0:
+        route.layout_at = find_cupy_layout(array)
+    if route.layout_at <= 0 or not read_cupy_layout(<const CupyLayout*>(<char*><void*>array + route.layout_at), view):
+        set_layout(view, array.shape, array.strides)
     check_address(view)
     return array
 

@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
+from cudnn_cy._core.shapes import MAX_ELEMENTS, check_limits
+from cudnn_cy._core.shapes import MAX_RANK as MAX_RANK
+
 Shape: TypeAlias = tuple[int, ...]
 Operand: TypeAlias = "Value | bool | int | float"
 GradientRule: TypeAlias = Callable[..., Sequence["Value | None"]]
-
-MAX_RANK = 8
 
 _serials = itertools.count()
 PRIMITIVES: dict[str, Primitive] = {}
@@ -90,12 +91,12 @@ class Value:
     __slots__ = ("dtype", "node", "shape", "size")
 
     def __init__(self, node: Node, shape: Shape, dtype: str) -> None:
-        if len(shape) > MAX_RANK:
-            raise ValueError(f"{node.name}: the shape {shape} has more than {MAX_RANK} dimensions")
         self.node = node
         self.shape = shape
         self.dtype = dtype
         self.size = math.prod(shape)
+        if len(shape) > MAX_RANK or self.size > MAX_ELEMENTS:
+            check_limits(node.name, shape)
 
     @property
     def ndim(self) -> int:

@@ -61,3 +61,5 @@ if not TYPE_CHECKING:  # mypy reads only the first line below, and would export 
     __all__ += resizing.__all__
     __all__ += sampling.__all__
     __all__ += shape.__all__
+    for _name in __all__:  # pickle finds a function by its module, which must be one that stays
+        globals()[_name].__module__ = "cudnn_cy"

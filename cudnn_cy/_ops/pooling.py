@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from cudnn_cy._core.shapes import check_limits
 from cudnn_cy._ir import pooling, promotion, sampling, tables
 from cudnn_cy._ir.graph import Shape, Value
 from cudnn_cy._ir.pointwise import cast, widen
@@ -173,6 +174,7 @@ def _adaptive_avg_pool(rank: int) -> Callable[..., Any]:
         if isinstance(wanted, tuple | list) and len(wanted) == rank:
             wanted = [length if size is None else size for size, length in zip(wanted, x.shape[2:], strict=True)]
         counts = checks.per_axis(name, "output_size", wanted, rank, 0)
+        check_limits(name, x.shape[:2] + counts)
         return _like(full(x.shape[:2] + counts, 0, x.dtype) if 0 in counts else adaptive_average(x, counts), input)
 
     return _named(adaptive_avg_pool, name)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from cudnn_cy._core import dtypes
+from cudnn_cy._core.shapes import check_limits
 from cudnn_cy._ir import tables
 from cudnn_cy._ir.graph import Value
 from cudnn_cy._ir.pointwise import cast, pointwise, where
@@ -70,4 +71,5 @@ def one_hot(tensor: Value, num_classes: int = -1, *, out: Value | None = None) -
         raise NotSupportedError("one_hot: give num_classes, since a shape cannot depend on an array's values")
     if classes < 1:
         raise ValueError(f"one_hot: num_classes must be positive, not {classes}")
+    check_limits("one_hot", (*labels.shape, classes))
     return cast(is_class(labels, labels.ndim, classes), "int64")

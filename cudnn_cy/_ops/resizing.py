@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudnn_cy._core import dtypes
+from cudnn_cy._core.shapes import check_limits
 from cudnn_cy._ir import sampling, tables
 from cudnn_cy._ir.graph import Shape, Value
 from cudnn_cy._ir.pointwise import cast, widen
@@ -142,6 +143,7 @@ def interpolate(
     counts, steps = _target(
         extent, size, scale_factor, checks.flag(name, "recompute_scale_factor", recompute_scale_factor)
     )
+    check_limits(name, x.shape[:2] + counts)
     if mode == "area" or counts == extent:
         return adaptive_average(x, counts)
     axes = list(zip(extent, counts, steps, strict=True))

@@ -10,6 +10,7 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from cudnn_cy._core.shapes import check_limits
 from cudnn_cy._ir import sampling, tables
 from cudnn_cy._ir.graph import Value
 from cudnn_cy._ir.linear import matmul
@@ -37,6 +38,7 @@ def affine_grid(
             f"affine_grid: for size {shape}, theta must have the shape {(batch, rank, rank + 1)}, not {matrices.shape}"
         )
     align_corners = checks.flag("affine_grid", "align_corners", align_corners)
+    check_limits("affine_grid", (batch, *extent, rank))
     lines = [(2 * np.arange(n) + 1 - n) / (max(n - 1, 1) if align_corners else n) for n in extent]
     points = np.reshape([*np.meshgrid(*lines, indexing="ij")[::-1], np.ones(extent)], (rank + 1, -1))
     rows = reshape(widen(matrices), (batch * rank, rank + 1))

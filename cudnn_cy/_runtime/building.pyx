@@ -3,7 +3,7 @@
 from cudnn_cy._core cimport driver
 from cudnn_cy._core.array cimport ArrayBase
 from cudnn_cy._core.driver cimport cu
-from cudnn_cy._core.memory cimport upload
+from cudnn_cy._core.memory cimport download, from_driver, upload
 
 cdef enum:
     TIMED_RUNS = 4
@@ -55,6 +55,14 @@ cdef class Workshop:
 
     def upload(self, size_t address, bytes content not None):
         upload(<void*>address, <char*>content, len(content), <void*><size_t>self.stream)
+
+    def download(self, size_t address, size_t size):
+        content = bytearray(size)
+        cdef char* target = content
+        cdef void* stream = <void*><size_t>self.stream
+        with nogil:
+            download(target, <void*>address, size, stream)
+        return content
 
     def tile(self, size_t address, size_t size, bytes pattern not None):
         """Fills memory with repeats of `pattern`."""
@@ -118,7 +126,7 @@ cdef class Allocation:
 
     def __init__(self, size_t size):
         if size:
-            driver.check(cu.MemAlloc(&self.data, size))
+            self.data = from_driver(size, True)
 
     def __dealloc__(self):
         cdef int mode

@@ -8,6 +8,7 @@ from cudnn_cy._tracing.signature cimport Call
 @cython.final
 cdef class Variant:
     cdef Executable executable
+    cdef object verifier            # None once it has passed
     cdef tuple outputs              # of Output
 
 

@@ -4,7 +4,7 @@
 
 cimport cython
 from cpython.object cimport PyObject, PyTypeObject
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uintptr_t
 
 from cudnn_cy._core cimport driver
 from cudnn_cy._core.driver cimport check, cu
@@ -38,6 +38,8 @@ from threading import RLock
 from types import MethodType
 
 from cudnn_cy._core.errors import NoDeviceError
+from cudnn_cy._runtime import exhaustion
+from cudnn_cy.bindings.errors import CudnnError
 
 cdef extern from "Python.h":
     """
@@ -203,6 +205,7 @@ cdef Variant compile_variant(Dispatcher self, Entry entry, Call call, const Plac
     program = entry.recording.program
     compiled = self._compile(entry.recording, layouts, place.device, library == LIBRARY_JAX, offsets)
     variant.executable = <Executable?>compiled.executable
+    variant.verifier = compiled.verifier
     outputs = []
     for index, value in enumerate(program.outputs):
         # What only we read again stays ours, rather than going to the host or through JAX.
@@ -236,6 +239,26 @@ cdef Variant variant_of(Dispatcher self, Entry entry, Call call, const Place* pl
     return variant
 
 
+cdef int verify(Dispatcher self, Variant variant, Call call, const Place* place) except -1:
+    cdef Py_ssize_t index
+    verifier = variant.verifier
+    if not verifier.has_passed:
+        if driver.capturing(place.stream):
+            raise ValueError(
+                f"{self._name}: verify=True needs the values of the arrays, which a CUDA graph capture does not have. "
+                "Make the same call once before the capture."
+            )
+        order_before(call, place)
+        verifier.check(
+            self._name,
+            [<uintptr_t>call.addresses[index] for index in range(place.input_count)],
+            [call.scalars[index] for index in range(variant.executable.scalar_count)],
+            <uintptr_t>place.stream,
+        )
+    variant.verifier = None
+    return 0
+
+
 cdef object dispatch(Dispatcher self, const Arguments* given, Call call, Replay replay):
     cdef Settings settings = current_settings()
     cdef Py_ssize_t index
@@ -264,6 +287,8 @@ cdef object dispatch(Dispatcher self, const Arguments* given, Call call, Replay 
             add_output(call, &place, <Output>output, settings)
         for index in range(call.slot_count):
             call.addresses[index] = call.slots[index].view.data
+        if variant.verifier is not None:
+            verify(self, variant, call, &place)
         if replay is not None:
             return replay.capture(entry, variant.executable, &place)
         order_before(call, &place)
@@ -273,6 +298,9 @@ cdef object dispatch(Dispatcher self, const Arguments* given, Call call, Replay 
         order_after(call, &place, entry.written, settings)
         if place.staged or place.library == LIBRARY_JAX:
             deliver(call, &place, variant.outputs, entry.written)
+    except CudnnError as error:
+        exhaustion.check(error, place.device)
+        raise
     finally:
         driver.leave(previous)
     return fill(entry.result, call)

@@ -45,10 +45,13 @@ class TracedFunction(Function):
         return f"<cudnn_cy function {self._name}>"
 
     def __reduce__(self) -> str | tuple[Any, ...]:
+        return self.__qualname__ if self._by_name() is self else (type(self), (self._function, self._options))
+
+    def _by_name(self) -> object:
         found: Any = sys.modules.get(self.__module__)
         for part in getattr(self, "__qualname__", "").split("."):
             found = getattr(found, part, None)
-        return self.__qualname__ if found is self else (type(self), (self._function, self._options))
+        return found
 
     def _bind(self, args: Arguments, kwargs: Keywords) -> inspect.BoundArguments:
         try:

@@ -34,7 +34,7 @@ class Operation(TracedFunction):
                 operands[value] = leaf
             return value
 
-        trace.clock += 1
+        trace.begin_operation()
         since, outer, trace.operands = next_serial(), trace.operands, operands
         try:
             args, kwargs = nests.map_leaves(unwrap, (bound.args, bound.kwargs))

@@ -32,7 +32,8 @@ from functools import partial
 import numpy as np
 
 from cudnn_cy._core import array as arrays
-from cudnn_cy._core import dtypes, host
+from cudnn_cy._core import caches, dtypes, host
+from cudnn_cy._core.memory import release_cache
 
 # (event, what must live until it has happened), oldest first. DLPack cannot tell a producer to wait for its consumer.
 cdef object in_flight = deque()
@@ -139,6 +140,20 @@ cdef bint cupy_has(str dtype) except -1:
 
 
 cdef int add_output(Call call, const Place* place, Output output, Settings settings) except -1:
+    try:
+        return allocate_output(call, place, output, settings)
+    except (MemoryError, RuntimeError) as error:
+        if output.library != LIBRARY_TORCH and output.library != LIBRARY_CUPY or not caches.is_exhaustion(error):
+            raise
+    if not driver.capturing(place.stream):  # the other library cannot take back what we have cached
+        release_cache()
+    try:
+        return allocate_output(call, place, output, settings)
+    except RuntimeError as error:
+        raise caches.as_memory_error(error) from None
+
+
+cdef inline int allocate_output(Call call, const Place* place, Output output, Settings settings) except -1:
     cdef const DLExchangeApi* api
     cdef DLTensor tensor
     cdef View view

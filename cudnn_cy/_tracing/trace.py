@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from cudnn_cy._compiler.policy import Policy
-from cudnn_cy._core import views
+from cudnn_cy._core import pickling, views
 from cudnn_cy._ir import leaves
 from cudnn_cy._ir.graph import Program, Shape, Value, ancestors
 from cudnn_cy._ir.pointwise import cast
@@ -24,6 +24,8 @@ from cudnn_cy._tracing import nests
 from cudnn_cy._tracing.dispatch import Ref
 from cudnn_cy._tracing.recording import Recording
 from cudnn_cy._tracing.signature import ACTIVE_TRACE, Identity, Symbol
+
+MAX_OPERATIONS = 1_000_000
 
 
 class Traced(Symbol):
@@ -56,6 +58,11 @@ class Traced(Symbol):
     def __repr__(self) -> str:
         kind = ", constant" if self.trace is None else ""
         return f"{type(self).__name__}(shape={self.shape}, dtype={self.dtype!r}{kind})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.trace is not None:
+            raise TypeError("A traced tensor cannot be pickled or copied. Pickle its Graph, or a Plan.")
+        return pickling.reduced("constant", array=pickling.held(self.value.node.params["data"].array))
 
     def _no_elements(self, use: str) -> NoReturn:
         if self.trace is None:
@@ -96,6 +103,11 @@ def new_tensor(value: Value, trace: Trace | None) -> Traced:
     return _tensor_class(value, trace)
 
 
+@pickling.rebuilds("constant")
+def _rebuilt_constant(description: pickling.Description) -> Traced:
+    return new_tensor(leaves.constant(pickling.array_of(description["array"])), None)
+
+
 def next_serial() -> int:
     """A number above the serial of every node so far, and below those to come."""
     return leaves.literal(0).node.serial
@@ -114,7 +126,8 @@ class Trace:
         self.any_layout: list[Traced] = []
         self.restrictions: list[dict[str, Any]] = []  # options that were set inside the function
         self.operands: dict[Value, Traced] = {}  # of the operation that is being applied
-        self.clock = 0  # counts the operations
+        self.clock = 0  # orders the reads and writes
+        self._operation_count = 0
         self._tensors: list[Traced] = []  # one for each input
         self._closed: dict[int, tuple[object, Traced]] = {}
         self._constants: dict[int, tuple[Traced, Traced]] = {}
@@ -126,6 +139,15 @@ class Trace:
             yield
         finally:
             ACTIVE_TRACE.reset(token)
+
+    def begin_operation(self) -> None:
+        self.clock += 1
+        self._operation_count += 1
+        if self._operation_count > MAX_OPERATIONS:
+            raise ValueError(
+                f"{self.name}: a graph holds at most {MAX_OPERATIONS:,} operations. A Python loop is unrolled when it "
+                "is traced: fuse its body, and loop outside."
+            )
 
     def input(self, shape: Shape, dtype: str, name: str) -> Traced:
         tensor = new_tensor(leaves.input_array(shape, dtype, name), self)
@@ -327,6 +349,23 @@ def trace_of(arguments: Any) -> Trace:
 class OpenTrace(Trace):
     """A trace that is found through its tensors, since no function is running."""
 
+    def resume(self, recording: Recording, closed_slots: tuple[int, ...]) -> None:
+        """Makes a new trace the one that `recording` was taken from."""
+        program = recording.program
+        self.inputs, self.effects = list(program.inputs), list(program.effects)
+        stored = dict(program.stores)
+        for slot, value in enumerate(program.inputs):
+            tensor = new_tensor(stored.get(slot, value), self)
+            tensor._slot, tensor._version = slot, int(slot in stored)
+            tensor._read_at, tensor._written_at = recording.read_at[slot], recording.written_at[slot]
+            self._tensors.append(tensor)
+        for slot, array in zip(closed_slots, recording.closed, strict=True):
+            self._closed[id(array)] = array, self._tensors[slot]
+        for node in program.nodes():
+            if node.op is leaves.CONSTANT:
+                self.lift(new_tensor(node.output, None))
+        self.clock = int(max(filter(math.isfinite, (0, *recording.read_at, *recording.written_at))))
+
 
 def update(old_value: Value, new_value: Value) -> None:
     """Overwrites the argument that the running operation received as `old_value`."""
@@ -351,6 +390,7 @@ def _restricted(policy: Policy, restrictions: list[dict[str, Any]]) -> Policy:
             allow_tf32=policy.allow_tf32 and options.get("allow_tf32", True),
             deterministic=policy.deterministic or options.get("deterministic", False),
             autotune=policy.autotune or options.get("autotune", False),
+            verify=policy.verify or options.get("verify", False),
             workspace_limit=min(limits, default=None),
             engine=options.get("engine") if policy.engine is None else policy.engine,
         )

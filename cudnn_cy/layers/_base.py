@@ -15,7 +15,7 @@ import numpy as np
 from cudnn_cy._api.array import DeviceArray
 from cudnn_cy._api.fuse import Fused, fuse
 from cudnn_cy._api.plan import Plan
-from cudnn_cy._core import dtypes, views
+from cudnn_cy._core import dtypes, pickling, views
 from cudnn_cy._tracing import Traced, nests
 from cudnn_cy._tracing.functions import Arguments, Keywords
 from cudnn_cy._tracing.trace import Trace, active_trace, trace_of
@@ -156,9 +156,12 @@ class Layer:
         self._changed()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_surveys", "_version")}
+        state = {name: value for name, value in vars(self).items() if name not in ("_surveys", "_version")}
+        return state | {"_format": pickling.FORMAT}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        pickling.check_format(state.pop("_format", 1), type(self).__name__)  # the first release wrote none
         vars(self).update(state, _surveys={}, _version=clock.tick())
         vars(self).update({name: dict(state[name]) for name in ("_arrays", "_trainable", "_children")})
 

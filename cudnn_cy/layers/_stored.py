@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from cudnn_cy._core import array as core
-from cudnn_cy._core import driver, host, views
+from cudnn_cy._core import driver, host, pickling, views
 from cudnn_cy._core.errors import NoDeviceError
 from cudnn_cy._ops.conversion import clone
 from cudnn_cy._tracing import Traced
@@ -76,7 +76,7 @@ class Stored:
         self._snapshot: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Stored, (self.copy(), self.trainable)
+        return pickling.reduced("parameter", array=pickling.held(self._holder[0]), trainable=self.trainable)
 
     def holds(self, array: object) -> bool:
         return self._holder[0] is array
@@ -130,3 +130,8 @@ class Stored:
         else:
             self._holder[0] = array
             self.thaw()
+
+
+@pickling.rebuilds("parameter")
+def _rebuilt(description: pickling.Description) -> Stored:
+    return Stored(pickling.array_of(description["array"], on_gpu=True), description["trainable"])

@@ -14,7 +14,7 @@ from cudnn_cy import bindings
 from cudnn_cy._compiler.policy import Policy
 
 SNAPSHOT = Path(__file__).parents[1] / "data" / "public-names.txt"
-MODULES = ("", ".layers", ".cache", ".bindings", ".bindings.backend")
+MODULES = ("", ".layers", ".cache", ".errata", ".bindings", ".bindings.backend")
 PACKAGE = Path(cudnn_cy.__file__).parent
 # Counts and versions, which each release of cuDNN may change.
 VARYING = re.compile(r"(?:^|_)(?:COUNTS?|MAJOR|MINOR|PATCH|PATCHLEVEL|VERSION|NUMBER)$")

@@ -33,14 +33,14 @@ layouts.RULES.update(dict.fromkeys((ir.ATTENTION, ir.ATTENTION_BACKWARD), lambda
 layouts.RULES[ir.KEPT] = lambda node, xs: ROW_MAJOR
 
 
-def _check_errata(schedule: Schedule, x: ir.Operands, settings: ir.Settings, backward: bool) -> None:
-    """Refuses what cuDNN may accept, and then computes wrongly or crashes on."""
+def _check_limits(schedule: Schedule, x: ir.Operands, settings: ir.Settings, backward: bool) -> None:
+    """Refuses what is beyond the fused engines, although cuDNN may accept it."""
     version, major = b.get_version(), schedule.target.capability[0]
     batch, heads, queries, keys = x.scores_shape
     features = (x.q.shape[3], x.v.shape[3])
     widest = 256 if major == 9 or (not backward and version >= 91002) else 128
     is_plain = settings.left is None and not settings.right and x.bias is None and not settings.dropout
-    errata = {
+    limits = {
         "the fused engines need an Ampere GPU or later": major < 8,
         f"the fused engines take multiples of 8 features up to {widest}": any(n % 8 or n > widest for n in features),
         "the fused engines take at most 65535 batch entries and heads": max(batch, heads) > 65535,
@@ -48,16 +48,13 @@ def _check_errata(schedule: Schedule, x: ir.Operands, settings: ir.Settings, bac
         "the fused engines need more than one key": keys == 1,
         "the fused engines take no window with more queries than keys": settings.left is not None and queries > keys,
         "a window's positions are counted in float32": settings.left is not None and queries + keys > 2**24,
-        "the fused gradient of a single query can crash or give NaN": backward and queries == 1,
-        "a single query is reported to go wrong on this GPU": major == 10 and queries == 1,
+        "the fused engines take no causal mask on a single query with grouped heads": queries == 1
+        and settings.right is not None
+        and min(x.k.shape[1], x.v.shape[1]) < heads,
         "before cuDNN 9.10.2 only plain and causal attention on whole tiles is reliable": version < 91002
         and (not is_plain or queries % 64 or keys % 128),
-        "cuDNN 9.11 and 9.12 get the gradient of these feature sizes wrong": backward
-        and 91100 <= version < 91300
-        and 128 < features[0] <= 192
-        and 64 < features[1] <= 128,
     }
-    for reason, applies in errata.items():
+    for reason, applies in limits.items():
         if applies:
             raise Refused(reason)
 
@@ -106,7 +103,8 @@ def _group(schedule: Schedule, group: Group) -> None:
     node, settings = group.last, group.last.params["settings"]
     x, backward = ir.Operands.of(node.inputs, settings), node.op is ir.ATTENTION_BACKWARD
     try:
-        _check_errata(schedule, x, settings, backward)
+        _check_limits(schedule, x, settings, backward)
+        schedule.check_errata([node])
         if x.draw is not None:  # an unfused step in the other direction must be able to get the same mask
             _mask_builder(schedule, schedule.places[x.draw], x.scores_shape, settings.dropout)
         return _backward(schedule, node) if backward else _forward(schedule, node)

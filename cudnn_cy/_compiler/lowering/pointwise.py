@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 from cudnn_cy import bindings as b
 from cudnn_cy._compiler import fixed, generic, layouts, places
@@ -43,9 +44,10 @@ def _group(schedule: Schedule, group: Group) -> None:
                 schedule.lower_all(nodes[:half])
                 reason = "cuDNN has no engine for these and the steps before together"
                 return schedule.lower_all(nodes[half:], str(refusal) if isinstance(refusal, modes.TooWide) else reason)
-    if len(nodes) > 1 or not _fixed(schedule, group.last, operands, results[group.last.output], order):
-        schedule.add(generic.elementwise(nodes, operands, results, order), nodes, results)
-    return None
+    with suppress(Refused):
+        if len(nodes) == 1 and _fixed(schedule, group.last, operands, results[group.last.output], order):
+            return None
+    return schedule.add(generic.elementwise(nodes, operands, results, order), nodes, results)
 
 
 def _cheapest_order(shape: Shape, operands: Sequence[Place], wanted: Sequence[Order | None]) -> Order:

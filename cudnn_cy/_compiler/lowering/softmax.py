@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from cudnn_cy import bindings as b
 from cudnn_cy._compiler import fixed, places
+from cudnn_cy._compiler.descriptions import Refused
 from cudnn_cy._compiler.partition import Group
 from cudnn_cy._compiler.schedule import Schedule, lowers
 from cudnn_cy._ir import softmax
@@ -19,12 +20,13 @@ from cudnn_cy._runtime import layer_steps
 def _group(schedule: Schedule, group: Group) -> None:
     node = group.last
     y, forward = node.output, node.op is softmax.SOFTMAX
-    if y.size >= places.INDEX_LIMIT:
-        compose: Callable[..., Value] = softmax.composed if forward else softmax.composed_backward
-        return schedule.replace(node, compose(*node.inputs, **node.params))
     if y.dtype not in fixed.FLOATS:
         return schedule.replace(node, cast(node.op(*map(widen, node.inputs), **node.params), y.dtype))
-    _fixed(schedule, node, [schedule.places[x] for x in node.inputs])
+    try:
+        _fixed(schedule, node, [schedule.places[x] for x in node.inputs])
+    except Refused:
+        compose: Callable[..., Value] = softmax.composed if forward else softmax.composed_backward
+        return schedule.replace(node, compose(*node.inputs, **node.params))
     if node.name == "log_softmax" and y.dtype != "float16":
         # cuDNN rounds max + log(sum) before it subtracts them. A second pass takes out what that adds to a row.
         _fixed(schedule, node, [schedule.places[y]])

@@ -1,0 +1,168 @@
+"""Engines that are known to be wrong, as data: the package's own, those of the user's file, and those added since."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import functools
+import os
+import re
+import tomllib
+from collections.abc import Sequence
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from cudnn_cy import bindings as b
+from cudnn_cy._compiler.target import Target
+from cudnn_cy._core import dtypes
+from cudnn_cy._ir import pointwise
+from cudnn_cy._ir.graph import MAX_RANK, Node
+
+FORMAT = 1
+_WITH_BACKWARD = """attention avg_pool batch_norm grid_sample gru instance_norm layer_norm local_response_norm
+    log_softmax lstm max_pool rms_norm rnn softmax"""
+_OTHERS = """conv conv_backward_data conv_backward_filter matmul batch_norm_relu batch_norm_add_relu sign_bits
+    relu_batch_norm_backward attention_kept dropout packed_ctc_loss sum mean prod amax amin abs_max norm1 norm2"""
+# What a step's `operations` may hold, apart from copies and fills.
+OPERATIONS = {name + suffix for name in _WITH_BACKWARD.split() for suffix in ("", "_backward")}
+OPERATIONS |= {*_OTHERS.split(), *pointwise.GRADIENTS, *pointwise.COMPARISONS, *pointwise.LOGICAL}
+
+_NUMBER = re.compile(r"\d+(\.\d+){0,2}", re.ASCII)
+added: list[Erratum] = []
+
+
+@dataclasses.dataclass(frozen=True)
+class Erratum:
+    """Which engines to avoid, and where. A field that is left empty stands for all.
+
+    reason: what goes wrong; `explain()` and errors repeat it.
+    operations: it applies to a step that has any of these among its `operations`.
+    engines: what `step.engine` would be: a backend engine's global index, or the name of a fixed-function call.
+    cudnn: a release or a range of them: "9.23", "9.8..9.14", "..9.10.1".
+    gpus: compute capabilities ("8.6", or "10" for every 10.x), or parts of a GPU's name ("H100").
+    dtypes: of the operation's first operand.
+    shapes: a pattern for each of its first operands, such as "*, 3, 100..200, *".
+    elements: a range for the size of its largest operand or result, such as "1000000..".
+    """
+
+    reason: str
+    operations: Sequence[str]
+    _: dataclasses.KW_ONLY
+    engines: Sequence[int | str] = ()
+    cudnn: str = ""
+    gpus: Sequence[str] = ()
+    dtypes: Sequence[str] = ()
+    shapes: Sequence[str] = ()
+    elements: str = ""
+
+    def __post_init__(self) -> None:
+        for name in ("reason", "cudnn", "elements"):
+            if not isinstance(getattr(self, name), str):
+                raise TypeError(f"Erratum: {name} must be a string, not {getattr(self, name)!r}.")
+        for name in ("operations", "engines", "gpus", "dtypes", "shapes"):
+            object.__setattr__(self, name, _items(name, getattr(self, name)))
+        if not self.reason or not self.operations:
+            raise ValueError("Erratum: it needs a reason, and at least one operation.")
+        for name in self.operations:
+            if name not in OPERATIONS:
+                near = " or ".join(map(repr, difflib.get_close_matches(name, OPERATIONS, 2))) or "one of those"
+                raise ValueError(f"Erratum: no step has {name!r} among its operations. Did you mean {near}?")
+        for engine in self.engines:
+            if not engine.startswith("cudnn") if isinstance(engine, str) else engine < 0:
+                raise ValueError(f"Erratum: {engine!r} is neither an engine's index nor the name of a cuDNN function.")
+        object.__setattr__(self, "dtypes", tuple(map(dtypes.canonical, self.dtypes)))
+        if any(end and end[0] != 9 for end in _ends("cudnn", self.cudnn)):
+            raise ValueError(f"Erratum: cudnn must name releases of cuDNN 9, as '9.8..9.14' does, not {self.cudnn!r}.")
+        _ends("elements", self.elements)
+        for pattern in self.shapes:
+            if len([_ends("shapes", size) for size in pattern.split(",")]) > MAX_RANK:
+                raise ValueError(f"Erratum: the shape {pattern!r} has more than {MAX_RANK} dimensions.")
+
+
+Erratum.__module__ = "cudnn_cy.errata"
+
+
+def _items(name: str, given: Any) -> tuple[Any, ...]:
+    items = tuple(given) if isinstance(given, list | tuple) else (given,)
+    for item in items:
+        if name != "dtypes" and not isinstance(item, str) and not (name == "engines" and type(item) is int):
+            raise TypeError(f"Erratum: {name} must be strings{' or ints' * (name == 'engines')}, not {given!r}.")
+    return items
+
+
+def _ends(name: str, text: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The lowest and the highest of a range, as the parts of a dotted number. An open end has no parts."""
+    texts = [end.strip() for end in ("" if text.strip() == "*" else text).split("..")]
+    if len(texts) > 2 or not all(
+        _NUMBER.fullmatch(end) and (name == "cudnn" or "." not in end) for end in texts if end
+    ):
+        raise ValueError(f"Erratum: {name} takes a number, a range such as 'a..b' or 'a..', or '*', not {text!r}.")
+    low, high = (tuple(map(int, end.split("."))) if end else () for end in (texts[0], texts[-1]))
+    if low[: len(high)] > high:
+        raise ValueError(f"Erratum: the range {text!r} of {name} is empty.")
+    return low, high
+
+
+def _is_within(name: str, text: str, *number: int) -> bool:
+    low, high = _ends(name, text)
+    return low <= number and number[: len(high)] <= high
+
+
+def concerns(erratum: Erratum, target: Target) -> bool:
+    """Whether it is about this GPU and the loaded cuDNN."""
+    version, (major, minor) = b.get_version(), target.capability
+
+    def names_it(gpu: str) -> bool:
+        is_capability = re.fullmatch(r"\d\d?(\.\d)?", gpu)
+        return gpu in (f"{major}", f"{major}.{minor}") if is_capability else gpu.lower() in target.name.lower()
+
+    is_release = _is_within("cudnn", erratum.cudnn, version // 10000, version // 100 % 100, version % 100)
+    return is_release and (not erratum.gpus or any(map(names_it, erratum.gpus)))
+
+
+def matches(erratum: Erratum, node: Node) -> bool:
+    if node.name not in erratum.operations or len(erratum.shapes) > len(node.inputs):
+        return False
+    values = (*node.inputs, *node.outputs)
+    if erratum.dtypes and next((value for value in values if not value.weak), values[0]).dtype not in erratum.dtypes:
+        return False
+    for pattern, value in zip(erratum.shapes, node.inputs, strict=False):
+        sizes = pattern.split(",") if pattern else []
+        if len(sizes) != value.ndim or not all(map(functools.partial(_is_within, "shapes"), sizes, value.shape)):
+            return False
+    return _is_within("elements", erratum.elements, max(value.size for value in values))
+
+
+def entries() -> list[Erratum]:
+    """The errata in force: the package's, those of the file that CUDNN_CY_ERRATA names, and those that were added."""
+    return [*_built_in(), *_of_file(os.environ.get("CUDNN_CY_ERRATA", "")), *added]
+
+
+@functools.cache
+def _built_in() -> list[Erratum]:
+    return _parsed((files("cudnn_cy") / "_compiler" / "errata.toml").read_text())
+
+
+@functools.lru_cache(maxsize=1)
+def _of_file(path: str) -> list[Erratum]:
+    try:
+        return _parsed(Path(path).expanduser().read_text(encoding="utf-8-sig")) if path else []
+    except (OSError, ValueError, TypeError) as error:
+        raise ValueError(f"CUDNN_CY_ERRATA names {path!r}, which cannot be used: {error}") from None
+
+
+def _parsed(text: str) -> list[Erratum]:
+    content = tomllib.loads(text)
+    if (version := content.pop("format", FORMAT)) != FORMAT:
+        raise ValueError(f"its format is {version!r}, and this release of cudnn-cy reads {FORMAT}")
+    tables = content.pop("erratum", [])
+    if content or not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
+        raise ValueError("it must hold nothing but `format` and [[erratum]] tables")
+    found = []
+    for number, table in enumerate(tables, 1):
+        try:
+            found.append(Erratum(**table))
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"erratum {number}: {error}") from None
+    return found

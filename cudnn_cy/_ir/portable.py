@@ -1,0 +1,79 @@
+"""A program as plain data. The names and parameters of the primitives are therefore a stored format."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from cudnn_cy._core import pickling
+from cudnn_cy._ir import attention, leaves, linear, pooling, recurrent
+from cudnn_cy._ir.graph import PRIMITIVES, Node, Program, Value, ancestors
+
+# The parameters that are records, by name.
+_RECORDS: dict[str, Any] = {
+    "geometry": linear.Geometry,
+    "network": recurrent.Network,
+    "settings": attention.Settings,
+    "windows": pooling.Windows,
+}
+
+
+def describe(program: Program) -> dict[str, Any]:
+    """A flat list of nodes, so that pickle needs no recursion however deep the graph is. Values are numbered."""
+    numbers: dict[Value, int] = {}
+    nodes = []
+    for node in ancestors([*program.inputs, *program.scalars, *program.results]):
+        params = {name: _parameter(name, value) for name, value in node.params.items()}
+        nodes.append((node.op.name, [numbers[value] for value in node.inputs], params, _types(node)))
+        for value in node.outputs:
+            numbers[value] = len(numbers)
+    lists = {"inputs": program.inputs, "outputs": program.outputs, "scalars": program.scalars}
+    return {
+        "nodes": nodes,
+        **{
+            name: [numbers[value] for value in values]
+            for name, values in (lists | {"effects": program.effects}).items()
+        },
+        "stores": [(slot, numbers[value]) for slot, value in program.stores],
+        "any_layout": sorted(program.any_layout),
+    }
+
+
+def restore(description: pickling.Description) -> Program:
+    values: list[Value] = []
+    for name, inputs, params, types in description["nodes"]:
+        if name not in PRIMITIVES:
+            raise ValueError(f"The pickle has an operation {name!r}, which this release lacks. Upgrade cudnn-cy.")
+        if name == leaves.CONSTANT.name:
+            node = leaves.constant(pickling.array_of(params["data"])).node
+        else:
+            params = {key: _RECORDS[key](**value) if key in _RECORDS else value for key, value in params.items()}
+            node = Node(PRIMITIVES[name], tuple(values[index] for index in inputs), params)
+        if _types(node) != types:
+            raise ValueError(f"The pickle is damaged: its {node!r} should give {types}, but gives {_types(node)}.")
+        values += node.outputs
+    lists = ("inputs", "outputs", "scalars", "effects")
+    return Program(
+        **{name: tuple(values[index] for index in description[name]) for name in lists},
+        stores=tuple((slot, values[index]) for slot, index in description["stores"]),
+        any_layout=frozenset(description["any_layout"]),
+    )
+
+
+def _types(node: Node) -> list[tuple[Any, str]]:
+    return [(_plain(value.shape), value.dtype) for value in node.outputs]
+
+
+def _parameter(name: str, value: Any) -> Any:
+    if isinstance(value, leaves.Data):
+        return pickling.held(value.array)
+    return {field: _plain(item) for field, item in value._asdict().items()} if name in _RECORDS else _plain(value)
+
+
+def _plain(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(map(_plain, value))
+    value = value.item() if isinstance(value, np.generic) else value
+    assert value is None or isinstance(value, int | float | str), f"a parameter is a {type(value).__name__}"
+    return value
