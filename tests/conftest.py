@@ -1,5 +1,6 @@
 """Skips the tests that this machine cannot run, saying why."""
 
+import fcntl
 import functools
 import os
 import shutil
@@ -56,7 +57,28 @@ def pytest_configure(config):
     # One new disk cache for the run, which its workers and their child processes inherit.
     if not hasattr(config, "workerinput"):
         os.environ["CUDNN_CY_CACHE_DIR"] = folder = tempfile.mkdtemp(prefix="cudnn-cy-tests-")
+        os.environ["CUDNN_CY_TEST_FOLDER"] = folder
+        os.environ.pop("CUDNN_CY_ERRATA", None)
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: bool(item.get_closest_marker("alone")))  # last, when few others are left to wait for
+
+
+@pytest.fixture(autouse=True)
+def turn_on_the_gpu(request):
+    """Tests share the GPU, except that one marked `alone` waits for the others, and they for it."""
+    if not request.node.get_closest_marker("gpu"):
+        yield
+        return
+    folder = os.environ["CUDNN_CY_TEST_FOLDER"]
+    with open(f"{folder}/queue.lock", "w") as queue, open(f"{folder}/gpu.lock", "w") as gpu:
+        fcntl.flock(queue, fcntl.LOCK_EX)
+        fcntl.flock(gpu, fcntl.LOCK_EX if request.node.get_closest_marker("alone") else fcntl.LOCK_SH)
+        fcntl.flock(queue, fcntl.LOCK_UN)
+        yield
+        fcntl.flock(gpu, fcntl.LOCK_UN)
 
 
 def pytest_runtest_setup(item):

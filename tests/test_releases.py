@@ -74,11 +74,12 @@ def run_workload(path):
     return subprocess.run(command, cwd=ROOT / "tests", env=environment, capture_output=True, text=True, timeout=600)
 
 
-@pytest.mark.gpu
-def test_every_other_release_on_this_machine_computes_the_same():
+@pytest.fixture(scope="module")
+def other_releases():
+    """The path of each other cuDNN that loads here, by its version."""
     paths = [candidate.path for candidate in loader.candidates()]
     paths += filter(None, [os.environ.get("CUDNN_CY_TEST_OTHER_LIBRARY")])
-    seen, unloadable = {b.get_version()}, []
+    found, unloadable = {}, []
     for path in paths:
         if os.path.samefile(path, loader.load().path):
             continue
@@ -92,12 +93,37 @@ def test_every_other_release_on_this_machine_computes_the_same():
         answer = run_python(code, CUDNN_CY_LIBRARY=path)
         if not answer.isdecimal():
             unloadable.append(answer)
-        elif int(answer) not in seen:
-            seen.add(int(answer))
-            for occasion in ("compiling", "reading the plans from the disk"):
-                done = run_workload(path)
-                expected = [answer, *(function.__name__ for function in PROGRAMS)]
-                story = f"{path}, {occasion}:\n{done.stdout}\n{done.stderr}"
-                assert (done.returncode, done.stdout.splitlines()) == (0, expected), story
-    if len(seen) == 1:
-        pytest.skip(" ".join(["no second release of cuDNN loads here.", *unloadable]))
+        elif int(answer) != b.get_version():
+            found.setdefault(answer, path)
+    return found or pytest.skip(" ".join(["no second release of cuDNN loads here.", *unloadable]))
+
+
+@pytest.mark.gpu
+def test_every_other_release_on_this_machine_computes_the_same(other_releases):
+    for version, path in other_releases.items():
+        for occasion in ("compiling", "reading the plans from the disk"):
+            done = run_workload(path)
+            expected = [version, *(function.__name__ for function in PROGRAMS)]
+            story = f"{path}, {occasion}:\n{done.stdout}\n{done.stderr}"
+            assert (done.returncode, done.stdout.splitlines()) == (0, expected), story
+
+
+@pytest.mark.gpu
+def test_they_get_a_large_3d_convolution_right(other_releases):
+    """Left to itself, cuDNN 9.14 gets the far end of this one wrong."""
+    code = """
+        import numpy as np
+        from support import reference
+        from support.running import check, fetch, normal
+        import cudnn_cy as dnn
+
+        rng = np.random.default_rng(0)
+        shapes = (1, 16, 124, 1282, 1), (1, 16, 124, 1, 722), (16, 16, 1, 3, 3)
+        rows, columns, w = (normal(rng, shape, "bfloat16") for shape in shapes)
+        x = rows.on_gpu() + columns.on_gpu()
+        expected = reference.conv(fetch(x[:, :, -1:, -6:, -6:]).values, w.values)
+        check(fetch(dnn.conv3d(x, w.on_gpu())[:, :, -1:, -4:, -4:]), expected, "bfloat16")
+        print("right")
+    """
+    for path in other_releases.values():
+        assert run_python(code, ROOT / "tests", CUDNN_CY_LIBRARY=path) == "right"
