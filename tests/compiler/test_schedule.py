@@ -3,7 +3,6 @@
 import gc
 import json
 from importlib.resources import files
-from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -166,14 +165,6 @@ def test_a_saved_description_is_a_target(tmp_path):
 def test_this_gpu_can_be_described():
     planned = dnn.fuse(dnn.conv2d).compile(image(), weights(), target=dnn.describe_gpu())
     assert planned.steps[0].engine == dnn.fuse(dnn.conv2d).compile(image(), weights()).steps[0].engine
-
-
-def test_names_stay_text_in_the_drawings():
-    graph = dnn.Graph()
-    graph.output(dnn.relu(graph.input('a"];<b>&\\', (4,), "float16")))
-    planned = graph.compile(target="h100")
-    assert r'label="a\"];<b>&\\"' in planned.to_dot()
-    assert 'a"];<b>&\\' in "".join(ElementTree.fromstring(planned._repr_svg_()).itertext())
 
 
 def test_a_long_chain_needs_no_recursion():

@@ -1,9 +1,12 @@
 import io
+import itertools
+import signal
 import sys
 
 import numpy as np
 import pytest
 from support import reference
+from support.project import apart
 from support.running import check, fetch, normal
 
 import cudnn_cy as dnn
@@ -56,34 +59,39 @@ def test_a_tuned_choice_comes_back_from_the_disk(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_an_interrupt_leaves_the_caches_sound(monkeypatch):
+@apart()
+def test_ctrl_c_leaves_the_caches_sound():
+    """The signal comes at one point after another of a tuning, counted in Python calls."""
     x, w = operands()
-    fused, fastest, calls = dnn.fuse(network, autotune=True), tuning.fastest, []
+    arrays, right, interrupted = [x.on_gpu(), w.on_gpu()], expected(x, w), []
 
-    def interrupted(*arguments):
-        calls.append(arguments)
-        if len(calls) == 2:
-            raise KeyboardInterrupt
-        return fastest(*arguments)
+    def tune(interrupted_at):
+        dnn.cache.clear()
+        fused, calls = dnn.fuse(network, autotune=True), itertools.count()
 
-    monkeypatch.setattr(tuning, "fastest", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        fused(x.on_gpu(), w.on_gpu())
-    check(fetch(fused(x.on_gpu(), w.on_gpu())), expected(x, w), "float16")
-    assert "damaged" not in {entry.kind for entry in dnn.cache.entries()}
+        def hook(frame, event, argument):
+            if frame.f_code.co_filename.startswith(dnn.__path__[0]) and next(calls) == interrupted_at:
+                signal.raise_signal(signal.SIGINT)
 
+        sys.settrace(hook)
+        try:
+            fused(*arrays)
+        except KeyboardInterrupt:
+            interrupted.append(interrupted_at)
+        finally:
+            sys.settrace(None)
+        return fused, next(calls)
 
-@pytest.mark.gpu
-def test_the_first_call_may_be_inside_a_capture():
-    torch = pytest.importorskip("torch")
-    x, w = operands()
-    arrays, graph = [torch.from_numpy(a.values).to("cuda", torch.half) for a in (x, w)], torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        y = dnn.fuse(network, autotune=True)(*arrays)
-    dnn.cache.clear()
-    graph.replay()
-    torch.cuda.synchronize()
-    check(fetch(dnn.asarray(y)), expected(x, w), "float16")
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    _, total = tune(None)
+    for point in (int(total * share) for share in (0.05, 0.3, 0.6, 0.85)):
+        fused, _ = tune(point)
+        check(fetch(fused(*arrays)), right, "float16")
+        assert "damaged" not in {entry.kind for entry in dnn.cache.entries()}
+        assert not list(dnn.cache.directory().glob("*.part"))
+        dnn.cache.clear(disk=False)
+        check(fetch(fused(*arrays)), right, "float16")
+    assert len(interrupted) >= 3  # Python swallows one that lands in a finalizer
 
 
 @pytest.mark.parametrize(("is_terminal", "quiet", "shown"), [(True, 0, True), (True, 1e9, False), (False, 0, False)])

@@ -1,0 +1,153 @@
+import os
+import pickle
+import re
+
+import numpy as np
+import pytest
+from support import interpreter, reference
+from support.on_torch import randn, torch
+from support.project import apart
+from support.random_calls import FAMILIES, random_call
+from support.running import array, check, execute, fetch, interpret, normal, trace
+
+import cudnn_cy as dnn
+from cudnn_cy import layers
+from cudnn_cy._compiler import unfused
+from cudnn_cy._compiler.lowering import pointwise
+from cudnn_cy._ir import leaves
+from cudnn_cy._ir.graph import ancestors
+
+
+@pytest.mark.gpu
+@apart()
+def test_a_wrong_engine_is_named_and_can_be_avoided():
+    """The pointwise engine ignores gaps within a row. Here the compiler is made to forget that."""
+    os.environ["CUDNN_CY_CACHE_DIR"] = "off"
+    pointwise._is_readable = lambda place, order: True
+    x = normal(np.random.default_rng(0), (64, 128), "float32")
+    out, expected = dnn.asarray(np.zeros((64, 64), np.float32)), np.exp(x.values[:, ::2])
+
+    def function(x):
+        return dnn.exp(x[:, ::2])
+
+    assert not np.allclose(execute(function, x).values, expected, rtol=1e-3), "this cuDNN needs another example"
+    fused = dnn.fuse(function, verify=True)
+    (step,) = fused.compile(x.on_gpu()).steps
+    for _ in range(2):
+        with pytest.raises(dnn.VerificationError, match=f"function: engine {step.engine} .* exp on") as caught:
+            fused(x.on_gpu(), out=out)
+    print(caught.value)
+    error = pickle.loads(pickle.dumps(caught.value))
+    assert (error.engine, error.operations, out.numpy().any()) == (step.engine, ("exp",), False)
+    eval(re.search(r"cudnn_cy\.errata\.add\(.*\)", str(error))[0], {"cudnn_cy": dnn})
+    check(fetch(fused(x.on_gpu(), out=out)), expected, "float32")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", FAMILIES)
+def test_right_plans_pass(family):
+    seed = list(FAMILIES).index(family) % 4
+    call, arrays, _ = random_call(family, seed)
+
+    def both(*xs):
+        y, pullback = dnn.vjp(lambda *xs: call(dnn, *xs), *xs)
+        return y, pullback(y)[0]
+
+    with dnn.options(verify=True):
+        y, _ = execute(both, *arrays)
+    np.testing.assert_array_equal(y.values, execute(both, *arrays)[0].values)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+def test_a_training_step_is_checked_and_takes_effect_once(dtype):
+    def trained(verify):
+        rng = np.random.default_rng(0)
+        w, ones = normal(rng, (16, 16, 3, 3), dtype, scale=0.1).on_gpu(), np.ones(16, np.float32)
+        net = dnn.Pipeline(layers.Conv2d(w, padding=1), layers.BatchNorm(ones, ones, ones, ones), layers.ReLU())
+
+        @dnn.fuse(verify=verify, deterministic=True)
+        def step(x, rate):
+            y, pullback = net.vjp(x)
+            z, through_attention = dnn.vjp(lambda y: dnn.scaled_dot_product_attention(y, y, y, is_causal=True), y)
+            gradients = pullback(through_attention(z / 64)[0])[1]
+            for name, parameter in net.named_parameters():
+                parameter -= rate / 2 * gradients[name]
+
+        step(normal(rng, (4, 16, 16, 16), dtype, "channels_last").on_gpu(), 0.01)
+        return {name: value.tolist() for name, value in net.state_dict().items()}
+
+    checked = trained(verify=True)
+    assert checked["1.num_batches_tracked"] == 1
+    assert checked == trained(verify=False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda y: 1 / y,
+        lambda y: dnn.floor(y * 64),
+        lambda y: y > 0,
+        lambda y: dnn.cast(y * 8, "int8"),
+        lambda y: dnn.exp(y * 8),
+        lambda y: dnn.log(y),
+        lambda y: dnn.layer_norm(y * 0 + 0.1, (30,)),
+        lambda y: (y - y.mean()).sum(),
+    ],
+    ids=["pole", "steps", "threshold", "integers", "overflow", "nan", "constant rows", "cancellation"],
+)
+def test_ill_conditioned_work_is_no_alarm(function):
+    rng = np.random.default_rng(0)
+    x, w = (normal(rng, shape, "float16", "channels_last") for shape in ((8, 16, 32, 32), (16, 16, 3, 3)))
+    fused = dnn.fuse(lambda x, w: function(dnn.conv2d(x, w, alpha=0.1)))
+    with dnn.options(verify=True):
+        checked = fused(x.on_gpu(), w.on_gpu()).numpy()
+    np.testing.assert_array_equal(checked, fused(x.on_gpu(), w.on_gpu()).numpy())
+
+
+@pytest.mark.gpu
+def test_a_capture_needs_a_plan_that_has_been_checked():
+    x, w = randn(2, 8, 8, 8), randn(8, 8, 3, 3)
+    plan, graph = dnn.fuse(dnn.conv2d).compile(x, w, verify=True), torch().cuda.CUDAGraph()
+    with pytest.raises(ValueError, match="once before the capture"), torch().cuda.graph(torch().cuda.CUDAGraph()):
+        plan(x, w)
+    replay = plan.capture(x, w)
+    with torch().cuda.graph(graph):
+        y = plan(x, w)
+    graph.replay()
+    assert y.equal(replay())
+    check(fetch(dnn.asarray(y)), reference.conv(x.double().cpu().numpy(), w.double().cpu().numpy()), "float16")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_reference_is_the_same_mathematics_in_the_interpreter(family):
+    for seed in range(8):
+        call, arrays, _ = random_call(family, seed)
+        inputs, y = trace(lambda *xs, call=call: call(dnn, *xs), arrays)
+        nodes = ancestors([y])
+        known = [node.output for node in nodes if node.op in (leaves.LITERAL, leaves.CONSTANT)]
+        program, _ = unfused.reference([node for node in nodes if node.op not in leaves.LEAVES], inputs + known, [y])
+        values = [x.values for x in arrays] + interpreter.evaluate(known, {})
+        (result,) = interpreter.evaluate(program.outputs, dict(zip(program.inputs, values, strict=True)))
+        check(interpret(lambda *xs, call=call: call(dnn, *xs), *arrays), result, y.dtype, floor=1)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
+def test_the_tolerance_passes_rounding_and_nothing_else(dtype):
+    rng = np.random.default_rng(0)
+    a, b = normal(rng, (64, 256), dtype), normal(rng, (256, 64), dtype)
+    tolerance = unfused.Tolerance([trace(dnn.matmul, [a, b])[1].node], allow_tf32=False)
+    shift = tolerance.precision * rng.uniform(-1, 1, a.shape)
+    expected, *moved = (a.values * (1 + sign * shift) @ b.values for sign in (0, 1, -1))
+
+    def fault(actual):
+        return tolerance.fault(actual, expected, moved, dtype)
+
+    assert fault(array(expected, dtype).values) is None
+    assert "elements are wrong" in fault(a.values[:, :-1] @ b.values[:-1] if dtype != "bfloat16" else expected * 0.9)
+    for value in (0, np.nan, np.inf):
+        one_wrong = np.where(expected == expected.max(), value, expected)
+        assert f"1 of 4,096 elements are wrong; at {divmod(int(expected.argmax()), 64)}" in fault(one_wrong)
+    if dtype in ("float32", "float64"):
+        assert fault(array(a.values, "float16").values @ array(b.values, "float16").values)  # the digits of TF32
