@@ -15,7 +15,7 @@ from cudnn_cy import bindings as b
 SHAPES = {1: (1, 8, 8, 8), 2: (8, 8, 1, 1), 3: (1, 8, 8, 8)}  # x, w and y, by unique id
 
 
-def tiny_convolution(handle: b.Handle) -> b.backend.ExecutionPlan:
+def tiny_convolution(handle: b.Handle, engine: int | str | None = None) -> b.backend.ExecutionPlan:
     x, w, y = (
         b.backend.Tensor(
             data_type=b.DataType.HALF,
@@ -38,6 +38,8 @@ def tiny_convolution(handle: b.Handle) -> b.backend.ExecutionPlan:
     operation = b.backend.OperationConvolutionForward(x=x, w=w, y=y, conv_desc=conv, alpha=1.0, beta=0.0).finalize()
     graph = b.backend.OperationGraph(ops=[operation], handle=handle).finalize()
     for config in b.backend.EngineHeuristics(operation_graph=graph, mode=b.BackendHeurMode.A).finalize().results:
+        if engine not in (None, config.engine.global_index):
+            continue
         try:
             return b.backend.ExecutionPlan(engine_config=config, handle=handle).finalize()
         except b.NotSupportedError:

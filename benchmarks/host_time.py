@@ -17,9 +17,10 @@ from cudnn_cy import bindings as b
 Loop = Callable[[int], object]
 
 
-def from_c(arrays: list[Any]) -> Loop:
+def from_c(arrays: list[Any], engine: int | str | None) -> Loop:
+    """On the engine that we use, so that the difference is our own time."""
     handle = b.Handle()
-    plan = tiny_convolution(handle)
+    plan = tiny_convolution(handle, engine)
     workspace = dnn.empty(plan.workspace_size, "uint8")
     library, name, kind = ctypes.CDLL("libcudnn.so.9"), b.BackendAttributeName, b.BackendAttributeType
     verbs = ("CreateDescriptor", "SetAttribute", "Finalize", "Execute", "DestroyDescriptor")
@@ -67,7 +68,7 @@ def rows() -> Iterator[Row]:
         return functional.relu(functional.conv2d(x, w, bias))
 
     writing = {
-        "C": from_c([x, w, y]),
+        "C": from_c([x, w, y], plan.steps[0].engine),
         "PyTorch": into(plan, x, w, y),
         "CuPy": into(plan, *map(cupy.from_dlpack, (x, w, y))),
     }

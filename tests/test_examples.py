@@ -67,3 +67,18 @@ def test_a_fused_block_trains_inside_pytorch():
     output = run_example("train_in_pytorch.py", needs=["torch"])
     print(output)
     assert "of PyTorch's own at every step" in output
+
+
+def test_two_processes_train_under_torchrun():
+    pytest.importorskip("torch")
+    command = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2", "examples/train_distributed.py"]
+    output = run_python(f"from torch.distributed.run import main; main({command})", ROOT, GLOO_SOCKET_IFNAME="lo")
+    print(output)
+    assert "rank 0 of 2" in output
+    assert "rank 1 of 2" in output
+
+
+@pytest.mark.alone
+def test_memory_stays_flat_in_a_short_soak():
+    code = "import sys, soak; sys.argv[1:] = ['--calls', '50000', '--descriptors', '50000']; soak.main()"
+    assert "Growth" in run_python(code, ROOT / "benchmarks")
