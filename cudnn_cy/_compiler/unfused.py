@@ -34,6 +34,7 @@ _TYPES = {
 # Near their zeros these have an absolute error, not a relative one.
 _APPROXIMATED = pointwise.REAL - {"div", "reciprocal", "sqrt", "rsqrt", "exp", "leaky_relu"}
 _APPROXIMATION = 4e-6
+_EXACT = ("abs", "ceil", "floor", "maximum", "minimum", "neg", "relu", "relu_backward", "where")
 _OUTLIERS = 0.02
 # Random draws, masks in cuDNN's own form, and a call that has no counterpart in float64.
 UNCHECKED = (random.DRAW, attention.KEPT, norm_relu.SIGN_BITS, ctc.PACKED_CTC)
@@ -42,14 +43,21 @@ UNCHECKED = (random.DRAW, attention.KEPT, norm_relu.SIGN_BITS, ctc.PACKED_CTC)
 def reference(
     nodes: Sequence[Node], operands: Sequence[Value], results: Sequence[Value]
 ) -> tuple[Program, list[Value]]:
-    """The program of `nodes`, and those of `results` that it gives. Its inputs are `operands`, with floats widened."""
+    """The program of `nodes`, and those of `results` that it gives.
+
+    Its inputs are `operands`, with floats widened, and then a number by about which every pointwise result is scaled
+    off, to stand for its rounding.
+    """
     inputs = [leaves.input_array(value.shape, _wide(value.dtype)) for value in operands]
     new = dict(zip(operands, inputs, strict=True))
-    for node in nodes:
+    rounding = leaves.input_array((), "float64")
+    for number, node in enumerate(nodes):
         made = _widened(node, [new[value] for value in node.inputs])
+        if node.op is POINTWISE and (y := made[0]) and y.dtype == "float64" and node.name not in _EXACT:
+            made = [y * (rounding * ((-1) ** number * (1 + number * 0.618 % 1)) + 1)]  # so that no two cancel
         new.update({old: value for old, value in zip(node.outputs, made, strict=False) if value is not None})
     given = [value for value in results if value in new]
-    return Program(tuple(inputs), tuple(new[value] for value in given)), given
+    return Program((*inputs, rounding), tuple(new[value] for value in given)), given
 
 
 def _wide(dtype: str) -> str:
@@ -76,7 +84,7 @@ def _widened(node: Node, inputs: Sequence[Value]) -> Sequence[Value | None]:
 
 
 class Tolerance:
-    """An error counts against how much the result moves when the operands move by their last digits.
+    """An error counts against how much the result moves when operands and intermediates move by their last digits.
 
     That covers cancellation, poles and thresholds, which no fixed tolerance does.
     """
@@ -88,7 +96,8 @@ class Tolerance:
             types.add("float16")
         self.is_double = "float64" in types and "float32" not in types
         self.precision = max((_TYPES[name].precision for name in types & _TYPES.keys()), default=2e-5)
-        terms = max((value.size for node in nodes if node.op is not POINTWISE for value in node.inputs), default=0)
+        self.rounding = 2.0**-49 if self.is_double else 2.0**-20
+        terms = max(map(_terms, nodes))
         self._relative = 2 * self.precision + math.sqrt(terms) * (2.0**-52 if self.is_double else 2.0**-23)
         self._absolute = _APPROXIMATION * (not self.is_double and any(n.name in _APPROXIMATED for n in nodes))
 
@@ -102,11 +111,14 @@ class Tolerance:
             if not counted.any():
                 return None
             error, spread = np.abs(actual - expected)[counted], spread[counted]
-            floor = self._relative * np.abs(expected[counted]).max() + self._absolute + kind.smallest
-            wrong = ~(error <= floor + 4 * (spread + np.median(spread)))
-            # A few elements near a threshold may fall on its other side, but by no more than some other one does.
-            if wrong.sum() <= 2 + _OUTLIERS * wrong.size:
-                wrong = ~(error <= floor + 4 * spread.max())
+            size, least = np.abs(expected[counted]), self._absolute + kind.smallest
+            # An integer is exact unless it lies at a threshold, and then it moves.
+            relative, outliers = (self._relative, _OUTLIERS * size.size) if kind.precision else (0, spread.sum() / 10)
+            own = relative * (size + _typical(size)) + 4 * (spread + _typical(spread) * bool(kind.precision))
+            wrong = ~(error <= least + own)
+            # A few may be further off by chance, but by no more than some other element could be.
+            if wrong.sum() <= 2 + min(outliers, _OUTLIERS * size.size):
+                wrong = ~(error <= least + self._relative * size.max() + 4 * spread.max())
         if not wrong.any():
             return None
         worst = np.flatnonzero(counted)[np.argmax(np.where(wrong, np.nan_to_num(error, nan=np.inf), -1))]
@@ -115,3 +127,17 @@ class Tolerance:
             f"{wrong.sum():,} of {expected.size:,} elements are wrong; at {index} it gives {actual[index]:.6g} "
             f"instead of {expected[index]:.6g}"
         )
+
+
+def _typical(sizes: Array) -> float:
+    """A low one, since zeros and the huge numbers of a mask may each be the majority."""
+    return float(np.quantile(sizes[sizes > 0], 0.25)) if sizes.any() else 0
+
+
+def _terms(node: Node) -> int:
+    """How many are summed for one result, at most."""
+    if node.op is linear.MATMUL:
+        return node.inputs[0].shape[-1]
+    if node.op in linear.CONVOLUTIONS:
+        return node.inputs[1].size // node.inputs[1].shape[node.op is not linear.CONV]
+    return max(value.size for value in node.inputs) // max(min(value.size for value in node.outputs), 1)

@@ -123,7 +123,7 @@ class _Run:
 
         def moved_by(sign: int) -> list[Array]:
             moved = [x if shift is None else x * (1 + sign * shift) for x, shift in zip(arrays, noise, strict=True)]
-            return self._evaluate(program, executable, moved)
+            return self._evaluate(program, executable, [*moved, np.array(sign * tolerance.rounding)])
 
         for value, expected, *moved in zip(results, moved_by(0), moved_by(1), moved_by(-1), strict=True):
             if fault := tolerance.fault(self._read(call.values[value]), expected, moved, value.dtype):

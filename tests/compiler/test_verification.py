@@ -107,6 +107,15 @@ def test_ill_conditioned_work_is_no_alarm(function):
 
 
 @pytest.mark.gpu
+def test_quantized_work_is_no_alarm():
+    rng = np.random.default_rng(0)
+    x, w = (array(rng.integers(-4, 5, shape), "int8") for shape in ((4, 16, 16, 16), (16, 16, 3, 3)))
+    with dnn.options(verify=True):
+        y = execute(lambda x, w: dnn.cast(dnn.relu(dnn.conv2d(x, w) * 0.1), "int8"), x, w)
+    assert np.abs(y.values - np.maximum(reference.conv(x.values * 1.0, w.values * 1.0) / 10, 0)).max() < 0.51
+
+
+@pytest.mark.gpu
 def test_a_capture_needs_a_plan_that_has_been_checked():
     x, w = randn(2, 8, 8, 8), randn(8, 8, 3, 3)
     plan, graph = dnn.fuse(dnn.conv2d).compile(x, w, verify=True), torch().cuda.CUDAGraph()
@@ -128,7 +137,7 @@ def test_the_reference_is_the_same_mathematics_in_the_interpreter(family):
         nodes = ancestors([y])
         known = [node.output for node in nodes if node.op in (leaves.LITERAL, leaves.CONSTANT)]
         program, _ = unfused.reference([node for node in nodes if node.op not in leaves.LEAVES], inputs + known, [y])
-        values = [x.values for x in arrays] + interpreter.evaluate(known, {})
+        values = [x.values for x in arrays] + interpreter.evaluate(known, {}) + [np.zeros(())]
         (result,) = interpreter.evaluate(program.outputs, dict(zip(program.inputs, values, strict=True)))
         check(interpret(lambda *xs, call=call: call(dnn, *xs), *arrays), result, y.dtype, floor=1)
 
@@ -151,3 +160,47 @@ def test_the_tolerance_passes_rounding_and_nothing_else(dtype):
         assert f"1 of 4,096 elements are wrong; at {divmod(int(expected.argmax()), 64)}" in fault(one_wrong)
     if dtype in ("float32", "float64"):
         assert fault(array(a.values, "float16").values @ array(b.values, "float16").values)  # the digits of TF32
+
+
+def fault_in_the_interpreter(function, actual, *arrays):
+    """As a plan's one step is checked, with `actual` for what its engine gave."""
+    inputs, y = trace(function, arrays)
+    nodes = [node for node in ancestors([y]) if node.op not in leaves.LEAVES]
+    numbers = [node.output for node in ancestors([y]) if node.op is leaves.LITERAL]
+    (program, _), tolerance = unfused.reference(nodes, inputs + numbers, [y]), unfused.Tolerance(nodes, False)
+
+    def moved_by(sign):
+        rng = np.random.default_rng(1)
+        shifts = [sign * tolerance.precision * rng.uniform(-1, 1, x.shape) * ("float" in x.dtype) for x in arrays]
+        values = [x.values * (1 + shift) for x, shift in zip(arrays, shifts, strict=True)]
+        values += [np.float64(np.float32(leaves.literal_value(number))) for number in numbers]
+        bound = zip(program.inputs, [*values, np.float64(sign * tolerance.rounding)], strict=True)
+        return interpreter.evaluate(program.outputs, dict(bound))[0]
+
+    return tolerance.fault(actual, moved_by(0), [moved_by(1), moved_by(-1)], y.dtype)
+
+
+def test_the_rounding_of_intermediates_is_no_alarm():
+    rng, f = np.random.default_rng(0), np.float32
+    a, b = (array(rng.integers(-8, 8, (64, 64)), "int8") for _ in range(2))
+    product = np.clip(np.rint((a.values.astype(int) @ b.values).astype(f) * f(0.1)), -128, 127)
+    assert fault_in_the_interpreter(lambda a, b: dnn.cast(a @ b * 0.1, "int8"), product, a, b) is None
+    assert fault_in_the_interpreter(lambda a, b: dnn.cast(a @ b * 0.1, "int8"), product + 1, a, b)
+    x = normal(rng, (64, 64), "float32", scale=0.01)
+    narrow = x.values.astype(f)
+    assert fault_in_the_interpreter(lambda x: dnn.sqrt(x * x + 1) - 1, np.sqrt(narrow * narrow + 1) - 1, x) is None
+    assert fault_in_the_interpreter(lambda x: x + 1e4 - 1e4, narrow + f(1e4) - f(1e4), x) is None
+
+
+def test_large_values_and_thresholds_hide_no_fault():
+    rng = np.random.default_rng(0)
+    x, y = (normal(rng, (256, 256), "float16") for _ in range(2))
+    mask = array(np.triu(np.full(x.shape, -6e4), 1), "float16")
+    assert (
+        fault_in_the_interpreter(lambda x, mask: x + mask, array(x.values + mask.values, "float16").values, x, mask)
+        is None
+    )
+    assert fault_in_the_interpreter(lambda x, mask: x + mask, mask.values, x, mask)
+    above = x.values > y.values
+    assert fault_in_the_interpreter(dnn.gt, above, x, y) is None
+    assert fault_in_the_interpreter(dnn.gt, above ^ (np.arange(256) == 7)[:, None], x, y)
