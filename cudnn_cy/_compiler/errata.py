@@ -18,6 +18,7 @@ from cudnn_cy._compiler.target import Target
 from cudnn_cy._core import dtypes
 from cudnn_cy._ir import pointwise
 from cudnn_cy._ir.graph import MAX_RANK, Node
+from cudnn_cy.bindings import capi
 
 FORMAT = 1
 _WITH_BACKWARD = """attention avg_pool batch_norm grid_sample gru instance_norm layer_norm local_response_norm
@@ -69,8 +70,11 @@ class Erratum:
                 near = " or ".join(map(repr, difflib.get_close_matches(name, OPERATIONS, 2))) or "one of those"
                 raise ValueError(f"Erratum: no step has {name!r} among its operations. Did you mean {near}?")
         for engine in self.engines:
-            if not engine.startswith("cudnn") if isinstance(engine, str) else engine < 0:
+            if engine.partition(" ")[0] not in vars(capi)["__pyx_capi__"] if isinstance(engine, str) else engine < 0:
                 raise ValueError(f"Erratum: {engine!r} is neither an engine's index nor the name of a cuDNN function.")
+        for gpu in self.gpus:
+            if re.fullmatch(r"(?i)(sm|compute)_?\d+\w?|[3-9]\d|\d{3}|", gpu):
+                raise ValueError(f"Erratum: write a compute capability as '9.0' or '9', not {gpu!r}.")
         object.__setattr__(self, "dtypes", tuple(map(dtypes.canonical, self.dtypes)))
         if any(end and end[0] != 9 for end in _ends("cudnn", self.cudnn)):
             raise ValueError(f"Erratum: cudnn must name releases of cuDNN 9, as '9.8..9.14' does, not {self.cudnn!r}.")

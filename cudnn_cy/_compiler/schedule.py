@@ -66,6 +66,7 @@ class Schedule:
         self.strategy = strategy
         self.uses = Uses([], [])
         self._errata = [each for each in (*errata.entries(), *more_errata) if errata.concerns(each, target)]
+        self._ruled_out: list[str] = []  # by the errata, for the group that is being lowered
         self._copies: dict[tuple[Place, Order], Place] = {}
 
     def compute(self, results: Sequence[Value]) -> None:
@@ -90,12 +91,17 @@ class Schedule:
         if not any(value.size for value in group.last.outputs):
             self.places.update({value: self.allocate(value) for n in group.nodes for value in n.outputs})
             return
+        outer, self._ruled_out = self._ruled_out, []
         try:
             LOWERINGS[node.op](self, group)
+            if last := next((call for call in reversed(self.calls[start:]) if call.nodes), None):
+                last.reasons += self._ruled_out
         except Refused as refusal:
             operands = " and ".join(map(repr, node.inputs))
             where = f"cuDNN {b.get_version()} on {self.target.name}"
             raise b.NotSupportedError(f"{node.name} of {operands} cannot run with {where}: {refusal}") from None
+        finally:
+            self._ruled_out = outer
         for call in self.calls[start:]:
             if call.nodes:
                 call.reasons = group.reasons + call.reasons
@@ -134,11 +140,13 @@ class Schedule:
 
     def check_errata(self, nodes: Sequence[Node], function: str | None = None) -> list[errata.Erratum]:
         """Raises Refused if they rule out this step, or its fixed function. Returns those that name some engines."""
-        if self.policy.engine is not None and any(node.op in (*linear.CONVOLUTIONS, linear.MATMUL) for node in nodes):
+        is_product = any(node.op in (*linear.CONVOLUTIONS, linear.MATMUL) for node in nodes)
+        if is_product and (type(self.policy.engine) is int or function is not None):  # the caller asked for it
             return []
         found = [each for each in self._errata if any(errata.matches(each, node) for node in nodes)]
         for erratum in found:
-            if not erratum.engines or function in erratum.engines:
+            if not erratum.engines or (function and {function, *function.split()} & set(erratum.engines)):
+                self._ruled_out.append(f"{function or 'its own engine'} is avoided: {erratum.reason}")
                 raise Refused(erratum.reason)
         return found
 

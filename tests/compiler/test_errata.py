@@ -65,6 +65,8 @@ def test_an_engine_that_is_asked_for_is_used():
     usual = engine_of_the_convolution()
     dnn.errata.add("it is wrong", "conv", engines=usual)
     assert plan(dnn.fuse(dnn.conv2d, engine=usual), X, W).steps[0].engine == usual
+    of_another_direction = dnn.fuse(dnn.conv2d, engine=b.ConvolutionBwdDataAlgo.ALGO_1)
+    assert plan(of_another_direction, X, W).steps[0].engine != usual
 
 
 @pytest.mark.gpu
@@ -115,7 +117,9 @@ def test_a_file_of_the_first_format(monkeypatch):
         shapes=["*, 3, 100..200, *"],
         elements="1000..",
     )
-    assert "cudnnSoftmaxForward" not in plan(lambda x: dnn.softmax(x, 1), X).explain()
+    composed = plan(lambda x: dnn.softmax(x, 1), X)
+    assert "cudnnSoftmaxForward" not in [step.engine for step in composed.steps]
+    assert "cudnnSoftmaxForward is avoided: a sample of the fewest fields" in composed.explain()
 
 
 @pytest.mark.parametrize(
@@ -142,6 +146,8 @@ def test_a_file_that_cannot_be_used_is_not_ignored(content, message, tmp_path, m
         ({"operations": "conv2d"}, ValueError, "Did you mean 'conv'"),
         ({"operations": []}, ValueError, "at least one operation"),
         ({"engines": "5"}, ValueError, "neither an engine's index"),
+        ({"engines": "cudnnSoftmaxFoward"}, ValueError, "neither an engine's index"),
+        ({"gpus": "sm_90"}, ValueError, "as '9.0'"),
         ({"engines": True}, TypeError, "strings or ints"),
         ({"cudnn": 9.1}, TypeError, "cudnn must be a string"),
         ({"cudnn": "91900"}, ValueError, "releases of cuDNN 9"),
