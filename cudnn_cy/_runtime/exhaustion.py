@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from cudnn_cy import bindings as b
-from cudnn_cy._core import memory
+from cudnn_cy._core import caches, memory
 from cudnn_cy._core.errors import DriverError
 from cudnn_cy._runtime.building import Workshop
 
@@ -19,7 +19,7 @@ def check(error: b.CudnnError, device: int | None) -> None:
         return
     try:
         with Workshop(device):
-            free, total = memory.capacity()
+            free, total = _make_room()
     except DriverError:  # an earlier fault has ruined the context, which `error` tells better
         return
     if free < _SCARCE:
@@ -27,8 +27,19 @@ def check(error: b.CudnnError, device: int | None) -> None:
         raise b.InternalDeviceAllocationFailedError(message) from error
 
 
+def _make_room() -> tuple[int, int]:
+    """cuDNN cannot ask for memory that is only cached. Returns the capacity as it was."""
+    free, total = memory.capacity()
+    if free < _SCARCE:
+        memory.release_cache()
+        caches.release_those_of_others()
+    return free, total
+
+
 @contextlib.contextmanager
 def told(device: int) -> Iterator[None]:
+    """Around work in which cuDNN allocates. The GPU must be the current one."""
+    _make_room()
     try:
         yield
     except b.CudnnError as error:

@@ -145,8 +145,9 @@ cdef int add_output(Call call, const Place* place, Output output, Settings setti
     except (MemoryError, RuntimeError) as error:
         if output.library != LIBRARY_TORCH and output.library != LIBRARY_CUPY or not caches.is_exhaustion(error):
             raise
-    if not driver.capturing(place.stream):  # the other library cannot take back what we have cached
+    if not driver.capturing(place.stream):  # no library can take back what another has cached
         release_cache()
+        caches.release_those_of_others()
     try:
         return allocate_output(call, place, output, settings)
     except RuntimeError as error:

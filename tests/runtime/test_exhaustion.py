@@ -72,10 +72,13 @@ def test_first_calls_on_a_full_gpu():
 
 @pytest.mark.alone
 @apart("torch")
-def test_each_library_gets_what_the_other_has_cached():
-    x = randn(1, dtype="float32")
-    dnn.relu(x)
+def test_each_library_gets_what_another_has_cached():
+    x, cached = randn(8, dtype="float32"), torch().empty(1 << 31, dtype=torch().uint8, device="cuda")
+    held = all_that_is_free()
+    del cached
+    assert_right(dnn.softmax(x, 0), wide(x).softmax(0))  # cuDNN needs some for its handle
+    del held
     size = memory.capacity()[0] * 2 // 3 // 4
     torch().empty(size, device="cuda")
     dnn.empty(size, "float32")
-    assert dnn.relu(x.expand(size))[-1] == x.relu()
+    assert dnn.relu(x[:1].expand(size))[-1] == x[0].relu()
