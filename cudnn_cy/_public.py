@@ -24,3 +24,6 @@ __all__ += ["Step", "Tensor", "VerificationError", "describe_gpu"]
 __all__ += ["Graph", "Pipeline", "Plan", "Spec", "constant", "fuse", "options", "rebuild", "vjp"]
 __all__ += vars(_operations)["__all__"]
 __all__ += _errors.__all__
+
+for _function in (asarray, constant, describe_gpu, empty, fuse, options, vjp):  # as pickle is to name them
+    _function.__module__ = "cudnn_cy"

@@ -213,7 +213,7 @@ class Scaled(layers.Layer):
 
 
 def test_functions_go_by_their_public_names():
-    functions = [getattr(dnn, name) for name in dnn._ops.exports.__all__]
+    functions = [getattr(dnn, name) for name in dnn.__all__ if not name.endswith("Error")]
     assert all(again(function) is function for function in functions)
 
 
@@ -222,6 +222,27 @@ def test_the_callers_own_functions_and_classes_are_left_to_pickle():
     net = again(dnn.Pipeline(Scaled(), dnn.fuse(decorated, deterministic=True)))
     assert_same(interpreted(graph_of(net, X), X), [X.astype(np.float64) ** 2 * 3 + 1])
     assert net[1].function._options == {"deterministic": True}
+
+
+@pytest.mark.parametrize("module", ["pickle", "cloudpickle"])
+def test_a_scripts_fused_function_reaches_a_worker(module, tmp_path):
+    pytest.importorskip(module)
+    script = "import pickle, cudnn_cy as dnn\n@dnn.fuse(deterministic=True)\ndef block(x): return x.sum(0)\n"
+    send = f"import {module} as p; p.dump(dnn.Pipeline(block), open('sent', 'wb'))\n"
+    send += "print(p.loads(p.dumps(block)) is block)"
+    assert run_python(script + send, tmp_path) == str(module == "pickle")
+    receive = """
+net = pickle.load(open("sent", "rb"))
+print(net(dnn.Graph().input("x", (2, 3), "float32")).shape, net[0].function._options)"""
+    start = script if module == "pickle" else "import pickle, cudnn_cy as dnn"
+    assert run_python(start + receive, tmp_path) == "(3,) {'deterministic': True}"
+
+
+@pytest.mark.planning
+def test_a_shallow_copy_keeps_the_arrays():
+    plan, net = stored.plan(target="h100"), stored.pipeline()
+    assert copy.copy(plan) is plan
+    assert copy.copy(net.head).weight is net.head.weight
 
 
 @pytest.mark.planning

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable
-from typing import Any, overload
+from typing import Any, cast, overload
 
 from cudnn_cy._api.binders import BySignature
 from cudnn_cy._api.operand import Operand
@@ -29,9 +30,12 @@ class Fused(TracedFunction):
     def __reduce__(self) -> str | tuple[Any, ...]:
         named = self._by_name()
         if named is self:
-            return self.__qualname__
+            if self.__module__ != "__main__" or not inspect.isfunction(self._function):
+                return self.__qualname__
+            # cloudpickle must send a script's function by value, and pickle can still find it under this name.
+            self._function.__qualname__ = f"{self.__qualname__}.__wrapped__"
         # Where a decorator has taken the function's name, pickle finds it only through that.
-        is_wrapper = isinstance(named, Fused) and named._function is self._function
+        is_wrapper = named is not self and isinstance(named, Fused) and named._function is self._function
         function = named if is_wrapper else self._function
         return pickling.reduced("fused function", function=function, options=self._options, is_wrapper=is_wrapper)
 
@@ -102,4 +106,10 @@ def fuse(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
 @pickling.rebuilds("fused function")
 def _rebuilt(description: pickling.Description) -> Fused:
     function = description["function"]
-    return Fused(function._function if description["is_wrapper"] else function, checked("fuse", description["options"]))
+    function = function._function if description["is_wrapper"] else function
+    made = Fused(function, checked("fuse", description["options"]))
+    if hasattr(function, "__qualname__"):
+        made.__qualname__ = function.__qualname__.removesuffix(".__wrapped__")
+    named = made._by_name()
+    is_same = isinstance(named, Fused) and named._function is function and named._options == made._options
+    return cast(Fused, named) if is_same else made

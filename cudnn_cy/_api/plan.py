@@ -117,6 +117,9 @@ class Plan(Dispatcher):
         count = len(self.steps)
         return f"<Plan of {self._name} for {self._target.name}: {count} step{'s' * (count != 1)}>"
 
+    def __copy__(self) -> Plan:
+        return self  # a description would cut it off from the arrays that it closes over
+
     def __reduce__(self) -> tuple[Any, ...]:
         return pickling.reduced(
             "plan",

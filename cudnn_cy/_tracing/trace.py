@@ -61,7 +61,7 @@ class Traced(Symbol):
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.trace is not None:
-            raise TypeError("A traced tensor cannot be pickled or copied. Pickle its Graph, or a Plan.")
+            raise TypeError("A traced tensor cannot be pickled or copied. Pickle its Graph without it, or a Plan.")
         return pickling.reduced("constant", array=pickling.held(self.value.node.params["data"].array))
 
     def _no_elements(self, use: str) -> NoReturn:

@@ -84,6 +84,3 @@ __all__ = [
     "Softplus",
     "Tanh",
 ]
-
-for _name in set(__all__) - {"Pipeline"}:  # pickle finds a class by its module, which must be one that stays
-    globals()[_name].__module__ = __name__

@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import importlib
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, SupportsIndex
 
 import numpy as np
 
@@ -154,6 +155,12 @@ class Layer:
         elif self._children.pop(name, None) is None:
             super().__delattr__(name)
         self._changed()
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        name = type(self).__name__
+        if _public_class(name) is not type(self):  # the caller's own
+            return super().__reduce_ex__(protocol)
+        return *pickling.reduced("layer", name=name), self.__getstate__()
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name not in ("_surveys", "_version")}
@@ -384,6 +391,18 @@ class Layer:
         lines = [f"({name}): {child!r}".replace("\n", "\n  ") for name, child in self._children.items()]
         inside = "".join(f"\n  {line}" for line in lines) + "\n" * bool(lines)
         return f"{type(self).__name__}({self._settings()}{inside})"
+
+
+def _public_class(name: str) -> type[Layer] | None:
+    layers = importlib.import_module("cudnn_cy.layers")  # which is built on this module
+    return getattr(layers, name) if name in layers.__all__ else None
+
+
+@pickling.rebuilds("layer")
+def _rebuilt(description: pickling.Description) -> Layer:
+    if (kind := _public_class(description["name"])) is None:
+        raise ValueError(f"The pickle has a layer {description['name']!r}, which this release lacks. Upgrade cudnn-cy.")
+    return object.__new__(kind)
 
 
 @contextlib.contextmanager
