@@ -7,7 +7,7 @@ from . cimport _handles, _structs, _tensors, capi, descriptors
 
 from cudnn_cy._core import driver
 
-from . import enums, results
+from . import _checks, enums, results
 
 
 def set_rnn_descriptor_v8(
@@ -319,6 +319,7 @@ def get_rnn_temp_space_sizes(handle, rnn_desc, fwd_mode, x_desc):
     )
     cdef size_t c_work_space_size = <size_t>0
     cdef size_t c_reserve_space_size = <size_t>0
+    _checks.is_set(_checks.Given("get_rnn_temp_space_sizes: x_desc", x_desc))
     with nogil:
         _result = capi.cudnnGetRNNTempSpaceSizes(
             <capi.cudnnHandle_t>c_handle.ptr,
@@ -596,6 +597,23 @@ def rnn_forward(
     )
     cdef void* c_reserve_space = marshal.device_pointer(
         reserve_space, c_reserve_space_size, None, True, "rnn_forward: reserve_space"
+    )
+    _checks.recurrent_data(_checks.Given("rnn_forward: x_desc", x_desc), _checks.Given("rnn_forward: x", x))
+    _checks.recurrent_data(_checks.Given("rnn_forward: y_desc", y_desc), _checks.Given("rnn_forward: y", y))
+    _checks.hidden_states(
+        _checks.Given("rnn_forward: rnn_desc", rnn_desc),
+        _checks.Given("rnn_forward: x_desc", x_desc),
+        _checks.Given("rnn_forward: hx", hx),
+        _checks.Given("rnn_forward: hy", hy),
+    )
+    _checks.cell_states(
+        _checks.Given("rnn_forward: rnn_desc", rnn_desc),
+        _checks.Given("rnn_forward: x_desc", x_desc),
+        _checks.Given("rnn_forward: cx", cx),
+        _checks.Given("rnn_forward: cy", cy),
+    )
+    _checks.recurrent_weights(
+        _checks.Given("rnn_forward: rnn_desc", rnn_desc), _checks.Given("rnn_forward: weight_space", weight_space)
     )
     with nogil:
         _result = capi.cudnnRNNForward(
@@ -1126,6 +1144,39 @@ def multi_head_attn_forward(
     cdef void* c_reserve_space = marshal.device_pointer(
         reserve_space, c_reserve_space_size_in_bytes, None, True, "multi_head_attn_forward: reserve_space"
     )
+    _checks.attention_lengths(
+        _checks.Given("multi_head_attn_forward: q_desc", q_desc),
+        _checks.Given("multi_head_attn_forward: dev_seq_lengths_qo", dev_seq_lengths_qo),
+    )
+    _checks.attention_lengths(
+        _checks.Given("multi_head_attn_forward: k_desc", k_desc),
+        _checks.Given("multi_head_attn_forward: dev_seq_lengths_kv", dev_seq_lengths_kv),
+    )
+    _checks.attention_data(
+        _checks.Given("multi_head_attn_forward: attn_desc", attn_desc),
+        _checks.Given("multi_head_attn_forward: q_desc", q_desc),
+        _checks.Given("multi_head_attn_forward: queries", queries),
+        _checks.Given("multi_head_attn_forward: residuals", residuals),
+    )
+    _checks.attention_data(
+        _checks.Given("multi_head_attn_forward: attn_desc", attn_desc),
+        _checks.Given("multi_head_attn_forward: k_desc", k_desc),
+        _checks.Given("multi_head_attn_forward: keys", keys),
+    )
+    _checks.attention_data(
+        _checks.Given("multi_head_attn_forward: attn_desc", attn_desc),
+        _checks.Given("multi_head_attn_forward: v_desc", v_desc),
+        _checks.Given("multi_head_attn_forward: values", values),
+    )
+    _checks.attention_data(
+        _checks.Given("multi_head_attn_forward: attn_desc", attn_desc),
+        _checks.Given("multi_head_attn_forward: o_desc", o_desc),
+        _checks.Given("multi_head_attn_forward: out", out),
+    )
+    _checks.attention_weights(
+        _checks.Given("multi_head_attn_forward: attn_desc", attn_desc),
+        _checks.Given("multi_head_attn_forward: weights", weights),
+    )
     with nogil:
         _result = capi.cudnnMultiHeadAttnForward(
             <capi.cudnnHandle_t>c_handle.ptr,
@@ -1256,6 +1307,32 @@ def rnn_backward_data_v8(
     cdef void* c_reserve_space = marshal.device_pointer(
         reserve_space, c_reserve_space_size, None, True, "rnn_backward_data_v8: reserve_space"
     )
+    _checks.recurrent_data(
+        _checks.Given("rnn_backward_data_v8: y_desc", y_desc),
+        _checks.Given("rnn_backward_data_v8: y", y),
+        _checks.Given("rnn_backward_data_v8: dy", dy),
+    )
+    _checks.recurrent_data(
+        _checks.Given("rnn_backward_data_v8: x_desc", x_desc), _checks.Given("rnn_backward_data_v8: dx", dx)
+    )
+    _checks.hidden_states(
+        _checks.Given("rnn_backward_data_v8: rnn_desc", rnn_desc),
+        _checks.Given("rnn_backward_data_v8: x_desc", x_desc),
+        _checks.Given("rnn_backward_data_v8: hx", hx),
+        _checks.Given("rnn_backward_data_v8: dhy", dhy),
+        _checks.Given("rnn_backward_data_v8: dhx", dhx),
+    )
+    _checks.cell_states(
+        _checks.Given("rnn_backward_data_v8: rnn_desc", rnn_desc),
+        _checks.Given("rnn_backward_data_v8: x_desc", x_desc),
+        _checks.Given("rnn_backward_data_v8: cx", cx),
+        _checks.Given("rnn_backward_data_v8: dcy", dcy),
+        _checks.Given("rnn_backward_data_v8: dcx", dcx),
+    )
+    _checks.recurrent_weights(
+        _checks.Given("rnn_backward_data_v8: rnn_desc", rnn_desc),
+        _checks.Given("rnn_backward_data_v8: weight_space", weight_space),
+    )
     with nogil:
         _result = capi.cudnnRNNBackwardData_v8(
             <capi.cudnnHandle_t>c_handle.ptr,
@@ -1360,6 +1437,21 @@ def rnn_backward_weights_v8(
     )
     cdef void* c_reserve_space = marshal.device_pointer(
         reserve_space, c_reserve_space_size, None, True, "rnn_backward_weights_v8: reserve_space"
+    )
+    _checks.recurrent_data(
+        _checks.Given("rnn_backward_weights_v8: x_desc", x_desc), _checks.Given("rnn_backward_weights_v8: x", x)
+    )
+    _checks.recurrent_data(
+        _checks.Given("rnn_backward_weights_v8: y_desc", y_desc), _checks.Given("rnn_backward_weights_v8: y", y)
+    )
+    _checks.hidden_states(
+        _checks.Given("rnn_backward_weights_v8: rnn_desc", rnn_desc),
+        _checks.Given("rnn_backward_weights_v8: x_desc", x_desc),
+        _checks.Given("rnn_backward_weights_v8: hx", hx),
+    )
+    _checks.recurrent_weights(
+        _checks.Given("rnn_backward_weights_v8: rnn_desc", rnn_desc),
+        _checks.Given("rnn_backward_weights_v8: dweight_space", dweight_space),
     )
     with nogil:
         _result = capi.cudnnRNNBackwardWeights_v8(
@@ -1491,6 +1583,41 @@ def multi_head_attn_backward_data(
     cdef void* c_reserve_space = marshal.device_pointer(
         reserve_space, c_reserve_space_size_in_bytes, None, True, "multi_head_attn_backward_data: reserve_space"
     )
+    _checks.attention_lengths(
+        _checks.Given("multi_head_attn_backward_data: dq_desc", dq_desc),
+        _checks.Given("multi_head_attn_backward_data: dev_seq_lengths_dqdo", dev_seq_lengths_dqdo),
+    )
+    _checks.attention_lengths(
+        _checks.Given("multi_head_attn_backward_data: dk_desc", dk_desc),
+        _checks.Given("multi_head_attn_backward_data: dev_seq_lengths_dkdv", dev_seq_lengths_dkdv),
+    )
+    _checks.attention_data(
+        _checks.Given("multi_head_attn_backward_data: attn_desc", attn_desc),
+        _checks.Given("multi_head_attn_backward_data: do_desc", do_desc),
+        _checks.Given("multi_head_attn_backward_data: dout", dout),
+    )
+    _checks.attention_data(
+        _checks.Given("multi_head_attn_backward_data: attn_desc", attn_desc),
+        _checks.Given("multi_head_attn_backward_data: dq_desc", dq_desc),
+        _checks.Given("multi_head_attn_backward_data: dqueries", dqueries),
+        _checks.Given("multi_head_attn_backward_data: queries", queries),
+    )
+    _checks.attention_data(
+        _checks.Given("multi_head_attn_backward_data: attn_desc", attn_desc),
+        _checks.Given("multi_head_attn_backward_data: dk_desc", dk_desc),
+        _checks.Given("multi_head_attn_backward_data: dkeys", dkeys),
+        _checks.Given("multi_head_attn_backward_data: keys", keys),
+    )
+    _checks.attention_data(
+        _checks.Given("multi_head_attn_backward_data: attn_desc", attn_desc),
+        _checks.Given("multi_head_attn_backward_data: dv_desc", dv_desc),
+        _checks.Given("multi_head_attn_backward_data: dvalues", dvalues),
+        _checks.Given("multi_head_attn_backward_data: values", values),
+    )
+    _checks.attention_weights(
+        _checks.Given("multi_head_attn_backward_data: attn_desc", attn_desc),
+        _checks.Given("multi_head_attn_backward_data: weights", weights),
+    )
     with nogil:
         _result = capi.cudnnMultiHeadAttnBackwardData(
             <capi.cudnnHandle_t>c_handle.ptr,
@@ -1606,6 +1733,30 @@ def multi_head_attn_backward_weights(
     )
     cdef void* c_reserve_space = marshal.device_pointer(
         reserve_space, c_reserve_space_size_in_bytes, None, True, "multi_head_attn_backward_weights: reserve_space"
+    )
+    _checks.attention_data(
+        _checks.Given("multi_head_attn_backward_weights: attn_desc", attn_desc),
+        _checks.Given("multi_head_attn_backward_weights: q_desc", q_desc),
+        _checks.Given("multi_head_attn_backward_weights: queries", queries),
+    )
+    _checks.attention_data(
+        _checks.Given("multi_head_attn_backward_weights: attn_desc", attn_desc),
+        _checks.Given("multi_head_attn_backward_weights: k_desc", k_desc),
+        _checks.Given("multi_head_attn_backward_weights: keys", keys),
+    )
+    _checks.attention_data(
+        _checks.Given("multi_head_attn_backward_weights: attn_desc", attn_desc),
+        _checks.Given("multi_head_attn_backward_weights: v_desc", v_desc),
+        _checks.Given("multi_head_attn_backward_weights: values", values),
+    )
+    _checks.attention_data(
+        _checks.Given("multi_head_attn_backward_weights: attn_desc", attn_desc),
+        _checks.Given("multi_head_attn_backward_weights: do_desc", do_desc),
+        _checks.Given("multi_head_attn_backward_weights: dout", dout),
+    )
+    _checks.attention_weights(
+        _checks.Given("multi_head_attn_backward_weights: attn_desc", attn_desc),
+        _checks.Given("multi_head_attn_backward_weights: dweights", dweights),
     )
     with nogil:
         _result = capi.cudnnMultiHeadAttnBackwardWeights(
@@ -1934,6 +2085,19 @@ def ctc_loss(
     cdef void* c_workspace = marshal.device_pointer(
         workspace, c_work_space_size_in_bytes, None, True, "ctc_loss: workspace"
     )
+    _checks.present(_checks.Given("ctc_loss: probs", probs), _checks.Given("ctc_loss: costs", costs))
+    _checks.ctc_results(
+        _checks.Given("ctc_loss: probs_desc", probs_desc),
+        _checks.Given("ctc_loss: costs", costs),
+        _checks.Given("ctc_loss: gradients_desc", gradients_desc),
+        _checks.Given("ctc_loss: gradients", gradients),
+    )
+    _checks.ctc_host_labels(
+        _checks.Given("ctc_loss: probs_desc", probs_desc),
+        _checks.Given("ctc_loss: host_labels", c_host_labels.first(c_host_labels.length)),
+        _checks.Given("ctc_loss: host_label_lengths", c_host_label_lengths.first(c_host_label_lengths.length)),
+        _checks.Given("ctc_loss: host_input_lengths", c_host_input_lengths.first(c_host_input_lengths.length)),
+    )
     with nogil:
         _result = capi.cudnnCTCLoss(
             <capi.cudnnHandle_t>c_handle.ptr,
@@ -2008,6 +2172,26 @@ def ctc_loss_v8(
     cdef void* c_gradients = _tensors.tensor_data(gradients, c_gradients_desc.ptr, True, "ctc_loss_v8: gradients")
     cdef void* c_workspace = marshal.device_pointer(
         workspace, c_work_space_size_in_bytes, None, True, "ctc_loss_v8: workspace"
+    )
+    _checks.present(
+        _checks.Given("ctc_loss_v8: probs", probs),
+        _checks.Given("ctc_loss_v8: label_lengths", label_lengths),
+        _checks.Given("ctc_loss_v8: input_lengths", input_lengths),
+        _checks.Given("ctc_loss_v8: costs", costs),
+        _checks.Given("ctc_loss_v8: workspace", workspace),
+    )
+    _checks.ctc_results(
+        _checks.Given("ctc_loss_v8: probs_desc", probs_desc),
+        _checks.Given("ctc_loss_v8: costs", costs),
+        _checks.Given("ctc_loss_v8: gradients_desc", gradients_desc),
+        _checks.Given("ctc_loss_v8: gradients", gradients),
+    )
+    _checks.ctc_device_labels(
+        _checks.Given("ctc_loss_v8: ctc_loss_desc", ctc_loss_desc),
+        _checks.Given("ctc_loss_v8: probs_desc", probs_desc),
+        _checks.Given("ctc_loss_v8: labels", labels),
+        _checks.Given("ctc_loss_v8: label_lengths", label_lengths),
+        _checks.Given("ctc_loss_v8: input_lengths", input_lengths),
     )
     with nogil:
         _result = capi.cudnnCTCLoss_v8(

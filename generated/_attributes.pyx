@@ -184,7 +184,7 @@ cdef check_axis(Resource held, axis_name, tensors_name):
 
 cdef check_mode(dict values, dict modes):
     if "mode" in values:
-        mode = enums.BackendOperationGraphMode(values["mode"]).name
+        mode = ENUMS["OPERATIONGRAPH_MODE"](values["mode"]).name
         if mode in modes and modes[mode] not in [_schema.KINDS[op.descriptor_type].name for op in values["ops"]]:
             raise ValueError(f"a graph of mode {mode} must hold an {modes[mode]}")
 

@@ -7,7 +7,7 @@ from . cimport _handles, _structs, _tensors, capi, descriptors
 
 from cudnn_cy._core import driver
 
-from . import enums, results
+from . import _checks, enums, results
 
 
 def set_convolution_math_type(conv_desc, math_type):
@@ -589,6 +589,12 @@ def im2col(handle, x_desc, x, w_desc, conv_desc, col_buffer):
     )
     cdef void* c_x = _tensors.tensor_data(x, c_x_desc.ptr, False, "im2col: x")
     cdef void* c_col_buffer = marshal.device_pointer(col_buffer, 0, None, True, "im2col: col_buffer")
+    _checks.columns(
+        _checks.Given("im2col: x_desc", x_desc),
+        _checks.Given("im2col: w_desc", w_desc),
+        _checks.Given("im2col: conv_desc", conv_desc),
+        _checks.Given("im2col: col_buffer", col_buffer),
+    )
     with nogil:
         _result = capi.cudnnIm2Col(
             <capi.cudnnHandle_t>c_handle.ptr,
@@ -632,6 +638,17 @@ def reorder_filter_and_bias(
     cdef void* c_bias_data = marshal.device_pointer(bias_data, 0, None, False, "reorder_filter_and_bias: bias_data")
     cdef void* c_reordered_bias_data = marshal.device_pointer(
         reordered_bias_data, 0, None, True, "reorder_filter_and_bias: reordered_bias_data"
+    )
+    _checks.filters(
+        _checks.Given("reorder_filter_and_bias: filter_desc", filter_desc),
+        _checks.Given("reorder_filter_and_bias: filter_data", filter_data),
+        _checks.Given("reorder_filter_and_bias: reordered_filter_data", reordered_filter_data),
+    )
+    _checks.reordered_bias(
+        _checks.Given("reorder_filter_and_bias: filter_desc", filter_desc),
+        _checks.Given("reorder_filter_and_bias: reorder_bias", c_reorder_bias),
+        _checks.Given("reorder_filter_and_bias: bias_data", bias_data),
+        _checks.Given("reorder_filter_and_bias: reordered_bias_data", reordered_bias_data),
     )
     with nogil:
         _result = capi.cudnnReorderFilterAndBias(
@@ -1268,6 +1285,7 @@ def get_folded_conv_backward_data_descriptors(
     cdef capi.cudnnTensorFormat_t c_transform_format = <capi.cudnnTensorFormat_t>marshal.enum_value(
         transform_format, enums.TensorFormat, "get_folded_conv_backward_data_descriptors: transform_format"
     )
+    _checks.is_set(_checks.Given("get_folded_conv_backward_data_descriptors: conv_desc", conv_desc))
     with nogil:
         _result = capi.cudnnGetFoldedConvBackwardDataDescriptors(
             <capi.cudnnHandle_t>c_handle.ptr,
@@ -1664,6 +1682,7 @@ def make_fused_ops_plan(handle, plan, const_pack):
         const_pack, descriptors.FusedOpsConstParamPack, "make_fused_ops_plan: const_pack"
     )
     cdef size_t c_workspace_size_in_bytes = <size_t>0
+    _checks.fused_constants(_checks.Given("make_fused_ops_plan: const_pack", const_pack))
     with nogil:
         _result = capi.cudnnMakeFusedOpsPlan(
             <capi.cudnnHandle_t>c_handle.ptr,
@@ -1687,6 +1706,7 @@ def fused_ops_execute(handle, plan, var_pack):
     cdef marshal.Resource c_var_pack = _handles.required(
         var_pack, descriptors.FusedOpsVariantParamPack, "fused_ops_execute: var_pack"
     )
+    _checks.fused_pointers(_checks.Given("fused_ops_execute: var_pack", var_pack))
     with nogil:
         _result = capi.cudnnFusedOpsExecute(
             <capi.cudnnHandle_t>c_handle.ptr,

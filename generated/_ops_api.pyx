@@ -7,7 +7,7 @@ from . cimport _handles, _structs, _tensors, capi, descriptors
 
 from cudnn_cy._core import driver
 
-from . import enums, results
+from . import _checks, enums, results
 
 
 def set_tensor_4d_descriptor(tensor_desc, format, data_type, n, c, h, w):
@@ -368,9 +368,15 @@ def get_tensor_transform_descriptor(transform_desc, nb_dims_requested):
     )
     cdef capi.cudnnTensorFormat_t c_dest_format = <capi.cudnnTensorFormat_t>0
     cdef capi.cudnnFoldingDirection_t c_direction = <capi.cudnnFoldingDirection_t>0
-    cdef marshal.Integers c_pad_before_a = marshal.Integers(<Py_ssize_t>c_nb_dims_requested, 4, True, None)
-    cdef marshal.Integers c_pad_after_a = marshal.Integers(<Py_ssize_t>c_nb_dims_requested, 4, True, None)
-    cdef marshal.Integers c_fold_a = marshal.Integers(<Py_ssize_t>c_nb_dims_requested - 2, 4, False, None)
+    cdef marshal.Integers c_pad_before_a = marshal.Integers(
+        min(<Py_ssize_t>c_nb_dims_requested, capi.CUDNN_DIM_MAX), 4, True, None
+    )
+    cdef marshal.Integers c_pad_after_a = marshal.Integers(
+        min(<Py_ssize_t>c_nb_dims_requested, capi.CUDNN_DIM_MAX), 4, True, None
+    )
+    cdef marshal.Integers c_fold_a = marshal.Integers(
+        min(<Py_ssize_t>c_nb_dims_requested - 2, capi.CUDNN_DIM_MAX), 4, False, None
+    )
     with nogil:
         _result = capi.cudnnGetTensorTransformDescriptor(
             <capi.cudnnTensorTransformDescriptor_t>c_transform_desc.ptr,
@@ -458,6 +464,11 @@ def transform_tensor_ex(handle, trans_desc, alpha, src_desc, src_data, beta, des
     cdef marshal.Scalar c_beta = _tensors.scale(beta, _tensors.tensor_type(c_src_desc.ptr), "transform_tensor_ex: beta")
     cdef void* c_src_data = _tensors.tensor_data(src_data, c_src_desc.ptr, False, "transform_tensor_ex: src_data")
     cdef void* c_dest_data = _tensors.tensor_data(dest_data, c_dest_desc.ptr, True, "transform_tensor_ex: dest_data")
+    _checks.transformation(
+        _checks.Given("transform_tensor_ex: trans_desc", trans_desc),
+        _checks.Given("transform_tensor_ex: src_desc", src_desc),
+        _checks.Given("transform_tensor_ex: dest_desc", dest_desc),
+    )
     with nogil:
         _result = capi.cudnnTransformTensorEx(
             <capi.cudnnHandle_t>c_handle.ptr,
@@ -824,6 +835,14 @@ def reduce_tensor(
     )
     cdef void* c_a = _tensors.tensor_data(a, c_a_desc.ptr, False, "reduce_tensor: a")
     cdef void* c_c = _tensors.tensor_data(c, c_c_desc.ptr, True, "reduce_tensor: c")
+    _checks.reduction(
+        _checks.Given("reduce_tensor: handle", handle),
+        _checks.Given("reduce_tensor: reduce_tensor_desc", reduce_tensor_desc),
+        _checks.Given("reduce_tensor: a_desc", a_desc),
+        _checks.Given("reduce_tensor: c_desc", c_desc),
+        _checks.Given("reduce_tensor: indices", indices),
+        _checks.Given("reduce_tensor: workspace", workspace),
+    )
     with nogil:
         _result = capi.cudnnReduceTensor(
             <capi.cudnnHandle_t>c_handle.ptr,
@@ -1059,6 +1078,11 @@ def transform_filter(handle, trans_desc, alpha, src_desc, src_data, beta, dest_d
     cdef marshal.Scalar c_beta = _tensors.scale(beta, _tensors.filter_type(c_src_desc.ptr), "transform_filter: beta")
     cdef void* c_src_data = _tensors.filter_data(src_data, c_src_desc.ptr, False, "transform_filter: src_data")
     cdef void* c_dest_data = _tensors.filter_data(dest_data, c_dest_desc.ptr, True, "transform_filter: dest_data")
+    _checks.transformation(
+        _checks.Given("transform_filter: trans_desc", trans_desc),
+        _checks.Given("transform_filter: src_desc", src_desc),
+        _checks.Given("transform_filter: dest_desc", dest_desc),
+    )
     with nogil:
         _result = capi.cudnnTransformFilter(
             <capi.cudnnHandle_t>c_handle.ptr,
@@ -2035,6 +2059,8 @@ def set_spatial_transformer_nd_descriptor(st_desc, sampler_type, data_type, dim_
             <int*>c_dim_a.data,
         )
     capi.check_status(_result)
+    c_st_desc.keep("data_type", c_data_type)
+    c_st_desc.keep("dim_a", c_dim_a.first(c_dim_a.length))
 
 
 def spatial_tf_grid_generator_forward(handle, st_desc, theta, grid):
@@ -2053,6 +2079,11 @@ def spatial_tf_grid_generator_forward(handle, st_desc, theta, grid):
     )
     cdef void* c_theta = marshal.device_pointer(theta, 0, None, False, "spatial_tf_grid_generator_forward: theta")
     cdef void* c_grid = marshal.device_pointer(grid, 0, None, True, "spatial_tf_grid_generator_forward: grid")
+    _checks.affine_grid(
+        _checks.Given("spatial_tf_grid_generator_forward: st_desc", st_desc),
+        _checks.Given("spatial_tf_grid_generator_forward: theta", theta),
+        _checks.Given("spatial_tf_grid_generator_forward: grid", grid),
+    )
     with nogil:
         _result = capi.cudnnSpatialTfGridGeneratorForward(
             <capi.cudnnHandle_t>c_handle.ptr, <capi.cudnnSpatialTransformerDescriptor_t>c_st_desc.ptr, c_theta, c_grid
@@ -2092,6 +2123,11 @@ def spatial_tf_sampler_forward(handle, st_desc, alpha, x_desc, x, grid, beta, y_
     cdef void* c_x = _tensors.tensor_data(x, c_x_desc.ptr, False, "spatial_tf_sampler_forward: x")
     cdef void* c_grid = marshal.device_pointer(grid, 0, None, False, "spatial_tf_sampler_forward: grid")
     cdef void* c_y = _tensors.tensor_data(y, c_y_desc.ptr, True, "spatial_tf_sampler_forward: y")
+    _checks.sampling(
+        _checks.Given("spatial_tf_sampler_forward: x_desc", x_desc),
+        _checks.Given("spatial_tf_sampler_forward: y_desc", y_desc),
+        _checks.Given("spatial_tf_sampler_forward: grid", grid),
+    )
     with nogil:
         _result = capi.cudnnSpatialTfSamplerForward(
             <capi.cudnnHandle_t>c_handle.ptr,
@@ -2368,6 +2404,13 @@ def pooling_backward(handle, pooling_desc, alpha, y_desc, y, dy_desc, dy, x_desc
     cdef void* c_dy = _tensors.tensor_data(dy, c_dy_desc.ptr, False, "pooling_backward: dy")
     cdef void* c_x = _tensors.tensor_data(x, c_x_desc.ptr, False, "pooling_backward: x")
     cdef void* c_dx = _tensors.tensor_data(dx, c_dx_desc.ptr, True, "pooling_backward: dx")
+    _checks.pooling_gradient(
+        _checks.Given("pooling_backward: pooling_desc", pooling_desc),
+        _checks.Given("pooling_backward: y_desc", y_desc),
+        _checks.Given("pooling_backward: dy_desc", dy_desc),
+        _checks.Given("pooling_backward: x_desc", x_desc),
+        _checks.Given("pooling_backward: dx_desc", dx_desc),
+    )
     with nogil:
         _result = capi.cudnnPoolingBackward(
             <capi.cudnnHandle_t>c_handle.ptr,
@@ -3975,6 +4018,11 @@ def spatial_tf_grid_generator_backward(handle, st_desc, dgrid, dtheta):
     )
     cdef void* c_dgrid = marshal.device_pointer(dgrid, 0, None, False, "spatial_tf_grid_generator_backward: dgrid")
     cdef void* c_dtheta = marshal.device_pointer(dtheta, 0, None, True, "spatial_tf_grid_generator_backward: dtheta")
+    _checks.affine_grid(
+        _checks.Given("spatial_tf_grid_generator_backward: st_desc", st_desc),
+        _checks.Given("spatial_tf_grid_generator_backward: dtheta", dtheta),
+        _checks.Given("spatial_tf_grid_generator_backward: dgrid", dgrid),
+    )
     with nogil:
         _result = capi.cudnnSpatialTfGridGeneratorBackward(
             <capi.cudnnHandle_t>c_handle.ptr, <capi.cudnnSpatialTransformerDescriptor_t>c_st_desc.ptr, c_dgrid, c_dtheta
@@ -4034,6 +4082,12 @@ def spatial_tf_sampler_backward(
     cdef void* c_dy = _tensors.tensor_data(dy, c_dy_desc.ptr, False, "spatial_tf_sampler_backward: dy")
     cdef void* c_grid = marshal.device_pointer(grid, 0, None, False, "spatial_tf_sampler_backward: grid")
     cdef void* c_dgrid = marshal.device_pointer(dgrid, 0, None, True, "spatial_tf_sampler_backward: dgrid")
+    _checks.sampling(
+        _checks.Given("spatial_tf_sampler_backward: x_desc", x_desc),
+        _checks.Given("spatial_tf_sampler_backward: dy_desc", dy_desc),
+        _checks.Given("spatial_tf_sampler_backward: grid", grid),
+        _checks.Given("spatial_tf_sampler_backward: dgrid", dgrid),
+    )
     with nogil:
         _result = capi.cudnnSpatialTfSamplerBackward(
             <capi.cudnnHandle_t>c_handle.ptr,

@@ -7,7 +7,7 @@ from . cimport _handles, _structs, _tensors, capi, descriptors
 
 from cudnn_cy._core import driver
 
-from . import enums, results
+from . import _checks, enums, results
 
 
 def subquadratic_ops_version_check():

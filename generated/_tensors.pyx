@@ -16,6 +16,7 @@ cdef struct Layout:
     capi.cudnnDataType_t data_type
     int rank
     int dims[capi.CUDNN_DIM_MAX]
+    int strides[capi.CUDNN_DIM_MAX]
 
 _ELEMENTS = {
     "FLOAT": "float32",
@@ -35,12 +36,11 @@ cdef dict DTYPES = {int(member): _ELEMENTS[member.name] for member in enums.Data
 
 cdef Layout layout(void* tensor) except *:
     cdef Layout found
-    cdef int strides[capi.CUDNN_DIM_MAX]
     with nogil:
         capi.check_status(
             capi.cudnnGetTensorNdDescriptor(
                 <capi.cudnnTensorDescriptor_t>tensor, capi.CUDNN_DIM_MAX, &found.data_type, &found.rank, found.dims,
-                strides
+                found.strides
             )
         )
     return found
@@ -104,7 +104,20 @@ cdef void* tensor_data(value, void* descriptor, bint written, const char* where)
         return marshal.device_pointer(value, 0, None, written, where)
     with nogil:
         capi.check_status(capi.cudnnGetTensorSizeInBytes(<capi.cudnnTensorDescriptor_t>descriptor, &size))
-    return marshal.device_pointer(value, size, DTYPES.get(tensor_type(descriptor)), written, where)
+    cdef Layout found = layout(descriptor)
+    cdef void* data = marshal.device_pointer(value, size, DTYPES.get(found.data_type), written, where)
+    cdef int axis
+    for axis in range(found.rank):
+        if found.strides[axis] < 0 and found.dims[axis] > 1:  # cuDNN's size counts it as a step forwards
+            marshal.check_reach_back(value, reach_back(found, size), where)
+            break
+    return data
+
+
+cdef object reach_back(Layout found, size):
+    """The bytes of a tensor of `size` that lie before its first element."""
+    spans = [(<object>found.dims[axis] - 1) * found.strides[axis] for axis in range(found.rank)]
+    return size * -sum([min(span, 0) for span in spans]) // (1 + sum([max(span, -span) for span in spans]))
 
 
 cdef void* filter_data(value, void* descriptor, bint written, const char* where) except? NULL:

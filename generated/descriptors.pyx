@@ -420,6 +420,10 @@ cudnnActivationDescriptor_t, which cuDNN has deprecated."""
         with nogil:
             _result = capi.cudnnCreateActivationDescriptor(&c_activation_desc)
         capi.check_status(_result)
+        with nogil:
+            capi.cudnnSetActivationDescriptor(
+                c_activation_desc, <capi.cudnnActivationMode_t>0, <capi.cudnnNanPropagation_t>0, <double>0
+            )
         self._attach(marshal.resource(c_activation_desc, <marshal.Destructor>capi.cudnnDestroyActivationDescriptor))
 
     def _fields(self):
@@ -499,6 +503,10 @@ cudnnOpTensorDescriptor_t, which cuDNN has deprecated."""
         with nogil:
             _result = capi.cudnnCreateOpTensorDescriptor(&c_op_tensor_desc)
         capi.check_status(_result)
+        with nogil:
+            capi.cudnnSetOpTensorDescriptor(
+                c_op_tensor_desc, <capi.cudnnOpTensorOp_t>0, <capi.cudnnDataType_t>0, <capi.cudnnNanPropagation_t>0
+            )
         self._attach(marshal.resource(c_op_tensor_desc, <marshal.Destructor>capi.cudnnDestroyOpTensorDescriptor))
 
     def _fields(self):
@@ -538,6 +546,15 @@ cudnnReduceTensorDescriptor_t, which cuDNN has deprecated."""
         with nogil:
             _result = capi.cudnnCreateReduceTensorDescriptor(&c_reduce_tensor_desc)
         capi.check_status(_result)
+        with nogil:
+            capi.cudnnSetReduceTensorDescriptor(
+                c_reduce_tensor_desc,
+                <capi.cudnnReduceTensorOp_t>0,
+                <capi.cudnnDataType_t>0,
+                <capi.cudnnNanPropagation_t>0,
+                <capi.cudnnReduceTensorIndices_t>0,
+                <capi.cudnnIndicesType_t>0,
+            )
         self._attach(
             marshal.resource(c_reduce_tensor_desc, <marshal.Destructor>capi.cudnnDestroyReduceTensorDescriptor)
         )
@@ -1096,6 +1113,7 @@ cudnnFusedOpsVariantParamPack_t, which cuDNN has deprecated."""
             _result = capi.cudnnCreateFusedOpsVariantParamPack(&c_var_pack, c_ops)
         capi.check_status(_result)
         self._attach(marshal.resource(c_var_pack, <marshal.Destructor>capi.cudnnDestroyFusedOpsVariantParamPack))
+        (<marshal.Resource>self._resource).keep("ops", c_ops)
 
     def _attach(self, marshal.Resource resource):
         self.handle = NULL if resource is None else <capi.cudnnFusedOpsVariantParamPack_t>resource.ptr

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from . import naming
 from .backend import Backend, build_backend
 from .classes import DescriptorClass, build_classes, is_destructor
+from .consistency import check_names
 from .errors import GeneratorError
 from .model import Api, Enum, Function
 from .overrides import Overrides
 from .roles import Role, decide
 from .statuses import ErrorClass, build_errors
-from .wrappers import Wrapper, wrap
+from .wrappers import Wrapper, wrap, zero_after_creating
 
 BACKEND_ENUMS = ("cudnnBackendDescriptorType_t", "cudnnBackendAttributeName_t", "cudnnBackendAttributeType_t")
 
@@ -101,6 +102,7 @@ def bind(api: Api, overrides: Overrides) -> Bindings:
         members = {member.name: naming.member_name(member.name, prefix) for member in enum.members}
         enums.append(EnumClass(enum, naming.type_name(enum.name), members))
 
+    check_names(api, {enum.enum.name: enum.members for enum in enums})
     backend = build_backend(api, overrides)
     kinds = {kind.short for kind in backend.kinds}
     wrappers = []
@@ -110,7 +112,10 @@ def bind(api: Api, overrides: Overrides) -> Bindings:
         if "module" in override:
             written_out.setdefault(override["module"], []).append(function)
         elif not is_destructor(function):
-            wrappers.append(wrap(function, decide(function, overrides.parameters), kinds, "needs_gpu" in override))
+            arguments, checks = decide(function, overrides.parameters), overrides.checks.get(function.name) or ()
+            wrappers.append(wrap(function, arguments, kinds, "needs_gpu" in override, checks))
+            if setter := api.functions.get(override.get("zeroed_by", "")):
+                zero_after_creating(wrappers[-1], setter)
 
     fused_labels = {
         enum.name: {name: ctype for name in enum.members if (ctype := overrides.fused_labels.get(name))}

@@ -148,6 +148,8 @@ def _check_whole(header: Header) -> None:
         # In a macro, such a character is no error to the compiler, and the constant would just be lost.
         if not _COMMENT_OR_STRING.sub("", line).isascii():
             raise GeneratorError(f"{header.path}:{number}: a character outside ASCII, in code")
+        if "$" in _COMMENT_OR_STRING.sub("", line):
+            raise GeneratorError(f"{header.path}:{number}: a dollar sign, in code")
 
 
 def _check_one_release(headers: Headers) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import math
 import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -10,12 +11,19 @@ from typing import Any
 
 Number = int | float
 
+
+def _shift_left(number: int, bits: int) -> int:
+    if bits >= 64:
+        raise OverflowError(bits)
+    return number << bits
+
+
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
     ast.Div: lambda a, b: a / b if float in (type(a), type(b)) else int(a / b),
-    ast.LShift: operator.lshift,
+    ast.LShift: _shift_left,
     ast.RShift: operator.rshift,
     ast.BitOr: operator.or_,
     ast.BitAnd: operator.and_,
@@ -27,8 +35,9 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
 def evaluate(tokens: Sequence[str], known: Mapping[str, Number]) -> Number | None:
     """The value of a macro's body, or None if it is not arithmetic on numbers and `known` names."""
     try:
-        return _value(ast.parse(" ".join(map(_python_literal, tokens)), mode="eval").body, known)
-    except (SyntaxError, KeyError, TypeError, ZeroDivisionError):
+        value = _value(ast.parse(" ".join(map(_python_literal, tokens)), mode="eval").body, known)
+        return value if math.isfinite(value) else None
+    except (SyntaxError, KeyError, TypeError, ValueError, ArithmeticError):
         return None
 
 

@@ -42,7 +42,7 @@ def camel(constant: str) -> str:
 def type_name(name: str) -> str:
     """cudnnDataType_t -> DataType"""
     name = name.removeprefix("cudnn").removesuffix("_t")
-    return name[0].upper() + name[1:]
+    return name[:1].upper() + name[1:]
 
 
 def shared_words(names: Iterable[str]) -> str:
@@ -63,8 +63,8 @@ def member_name(name: str, prefix: str) -> str:
     """CUDNN_DATA_HALF -> HALF. A member that lacks the prefix drops the words it shares with it."""
     prefix = shared_words([name, prefix])
     short = name.removeprefix(prefix)
-    if short[0].isdigit() and prefix == "CUDNN_" and "_" in short:  # no word to give back: INDICES_32BIT
+    if short[:1].isdigit() and prefix == "CUDNN_" and "_" in short:  # no word to give back: INDICES_32BIT
         short = "_".join(reversed(short.split("_", 1)))
-    elif short[0].isdigit():
+    elif short[:1].isdigit() and prefix:
         short = f"{prefix.split('_')[-2]}_{short}"
     return attribute_name(short)

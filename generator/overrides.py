@@ -41,6 +41,7 @@ class Table:
 class Overrides:
     functions: Table
     parameters: Table
+    checks: Table
     fused_labels: Table
     kinds: Table
     attributes: Table
@@ -62,7 +63,7 @@ def load(folder: Path = DATA) -> Overrides:
         return [Table(f"{file} [{section}]", content.get(section, {})) for section in sections]
 
     return Overrides(
-        *tables("functions.toml", "functions", "parameters", "fused_labels"),
+        *tables("functions.toml", "functions", "parameters", "checks", "fused_labels"),
         *tables("backend.toml", "kinds", "attributes", "types", "data_types"),
         *tables(PREFIXES, "prefixes"),
     )

@@ -19,6 +19,9 @@ SHIM = Path(__file__).parent / "shim"
 VIRTUAL = "/cudnn-cy-headers"  # the folder in which libclang sees the texts that it is given
 FOREIGN_POINTERS = ("cudaStream_t", "cudaGraph_t")
 
+# A compiler only warns of these, and goes on with something lost or retyped.
+SIGNS_OF_DAMAGE = ("implicit-int", "invalid-pp-token", "missing-declarations", "null-character", "visibility")
+
 _SIGNED = (TypeKind.SCHAR, TypeKind.SHORT, TypeKind.INT, TypeKind.LONG, TypeKind.LONGLONG)
 _UNSIGNED = (TypeKind.BOOL, TypeKind.UCHAR, TypeKind.USHORT, TypeKind.UINT, TypeKind.ULONG, TypeKind.ULONGLONG)
 _ARRAYS = (TypeKind.INCOMPLETEARRAY, TypeKind.CONSTANTARRAY)
@@ -33,7 +36,8 @@ def parse(headers: Headers) -> Api:
         raise GeneratorError(
             re.sub(rf"{VIRTUAL}/\w+\.h", lambda name: paths.get(name[0], name[0]), str(error))
         ) from None
-    if "CUDNN_PATCHLEVEL" not in api.macros or "cudnnStatus_t" not in api.enums:
+    parts = [api.macros.get(f"CUDNN_{part}") for part in ("MAJOR", "MINOR", "PATCHLEVEL")]
+    if None in parts or "cudnnStatus_t" not in api.enums:
         raise GeneratorError(
             f"{headers.files[MAIN].path} does not declare cuDNN: it has no version or no cudnnStatus_t"
         )
@@ -42,16 +46,25 @@ def parse(headers: Headers) -> Api:
 
 def _declarations(unit: Any) -> Api:
     api = Api({}, {}, {}, {}, {}, {})
-    definitions = []
+    definitions, enumerators = [], []
     for cursor in unit.cursor.get_children():
         name = cursor.spelling
         if cursor.kind == CursorKind.MACRO_DEFINITION and name.startswith("CUDNN_") and cursor.location.file:  # not -D
             definitions.append(cursor)
         elif cursor.kind == CursorKind.FUNCTION_DECL:
+            if cursor.type.kind == TypeKind.FUNCTIONPROTO and cursor.type.is_function_variadic():
+                raise GeneratorError(f"{_place(cursor)}: {name} takes any number of arguments, which cannot be bound")
             api.functions[name] = _function(cursor, cursor.result_type)
         elif cursor.kind == CursorKind.TYPEDEF_DECL and name not in FOREIGN_POINTERS:
             _add_type(api, cursor)
+        elif cursor.kind == CursorKind.VAR_DECL and cursor.storage_class == cindex.StorageClass.NONE:
+            raise GeneratorError(f"{_place(cursor)}: {name} is defined as a variable, which no header does")
+        elif cursor.kind == CursorKind.ENUM_DECL:
+            enumerators += [child for child in cursor.get_children() if child.kind == CursorKind.ENUM_CONSTANT_DECL]
     known: dict[str, macros.Number] = {m.name: m.value for enum in api.enums.values() for m in enum.members}
+    for cursor in enumerators:
+        if cursor.spelling not in known:
+            raise GeneratorError(f"{_place(cursor)}: the enum of {cursor.spelling} has no typedef to name it")
     for cursor in definitions:
         value = macros.evaluate([token.spelling for token in cursor.get_tokens()][1:], known)
         if value is not None:
@@ -64,6 +77,7 @@ def _translate(headers: Headers) -> Any:
     texts = {path.name: path.read_text(encoding="utf-8") for path in SHIM.glob("*.h")}
     texts |= {name: header.text for name, header in headers.files.items()}
     arguments = ["-xc", "-std=c11", "-nostdinc", f"-I{VIRTUAL}", "-DCUDNN_WARN_DEPRECATED"]
+    arguments += [f"-Werror={warning}" for warning in SIGNS_OF_DAMAGE]
     unit = cindex.Index.create().parse(
         f"{VIRTUAL}/{MAIN}",
         [*arguments, "-Wno-deprecated-declarations"],

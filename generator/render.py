@@ -11,8 +11,8 @@ import jinja2
 
 from . import naming, values
 from .bindings import Bindings
-from .errors import GeneratorError
 from .model import Field, Struct
+from .references import check_references
 from .wrappers import returns_status
 
 TEMPLATES = Path(__file__).parent / "templates"
@@ -56,16 +56,8 @@ def render(bindings: Bindings) -> dict[str, str]:
     for module, wrappers in bindings.modules.items():
         for suffix in ("pyx", "pyi"):
             files[f"{module}.{suffix}"] = fill(f"parts/header.{suffix}.j2", wrappers=wrappers)
-    _check_declared(files)
+    check_references(bindings, files)
     return files
-
-
-def _check_declared(files: dict[str, str]) -> None:
-    """Some templates call cuDNN by name. If a release drops such a name, say so here and not from the compiler."""
-    declared = set(re.findall(r"\w+", files["capi.pxd"]))
-    for file, text in files.items():
-        if missing := sorted(set(re.findall(r"\bcapi\.((?:cudnn|CUDNN)\w+)", text)) - declared):
-            raise GeneratorError(f"these headers lack {', '.join(missing)}, which the template of {file} uses")
 
 
 def _public_fields(struct: Struct) -> list[Field]:

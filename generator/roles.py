@@ -54,6 +54,7 @@ class Argument:
     extent: str = ""
     optional: bool = False
     kept: bool = False
+    noted: bool = False
 
 
 def decide(function: Function, overrides: Table) -> list[Argument]:

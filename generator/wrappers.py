@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from . import values
@@ -39,6 +39,7 @@ class Wrapper:
     resize: list[str] = field(default_factory=list)
     call: list[str] = field(default_factory=list)
     after: list[str] = field(default_factory=list)
+    notes: dict[str, str] = field(default_factory=dict)  # what the descriptor that is set or made remembers
     results: list[Item] = field(default_factory=list)
 
     @property
@@ -62,7 +63,9 @@ def returns_status(function: Function) -> bool:
     return function.result.spelling == "cudnnStatus_t"
 
 
-def wrap(function: Function, arguments: list[Argument], kinds: Collection[str], needs_gpu: bool) -> Wrapper:
+def wrap(
+    function: Function, arguments: list[Argument], kinds: Collection[str], needs_gpu: bool, checks: Sequence[str]
+) -> Wrapper:
     """`kinds` are the short names of the backend's descriptor kinds."""
     builder = _Builder(Wrapper(function, snake(function.name), arguments), kinds)
     wrapper = builder.wrapper
@@ -71,6 +74,9 @@ def wrap(function: Function, arguments: list[Argument], kinds: Collection[str], 
     order = list(_HANDLERS)
     for argument in sorted(arguments, key=lambda a: (order.index(a.role), a.length.startswith("sum("))):
         _HANDLERS[argument.role](builder, argument)
+    for check in checks:
+        builder.check(check)
+    wrapper.notes = {snake(a.name): _converted(a) for a in arguments if a.noted}
     wrapper.parameters = [builder.parameters[a.name] for a in arguments if a.name in builder.parameters]
     wrapper.results = [builder.results[a.name] for a in arguments if a.name in builder.results]
     wrapper.call = [builder.passed[a.name] for a in arguments]
@@ -86,6 +92,11 @@ def wrap(function: Function, arguments: list[Argument], kinds: Collection[str], 
         trailing = trailing and bool(parameter.default)
         parameter.default = parameter.default if trailing else ""
     return wrapper
+
+
+def zero_after_creating(wrapper: Wrapper, setter: Function) -> None:
+    zeros = [f"<{c_type(parameter.type)}>0" for parameter in setter.parameters[1:]]
+    wrapper.after += ["with nogil:", f"    capi.{setter.name}({', '.join([_local(wrapper.arguments[0]), *zeros])})"]
 
 
 def _is_setter(wrapper: Wrapper) -> bool:
@@ -162,6 +173,12 @@ class _Builder:
             f"cdef marshal.Resource spare = _handles.spare(descriptors.{type_name(owner.type.name)})"
         )
         self.wrapper.first_call = [f"<{c_type(owner.type)}>spare.ptr", *self.wrapper.call[1:]]
+
+    def check(self, written: str) -> None:
+        """`written` is as in functions.toml: `present(probs, costs)`."""
+        name, *parameters = re.findall(r"\w+", written)
+        given = [f"_checks.Given({label(self.where(a))}, {_converted(a)})" for a in map(self.other, parameters)]
+        self.wrapper.setup.append(f"_checks.{name}({', '.join(given)})")
 
     def value(self, argument: Argument) -> None:
         is_count = any(a.role == Role.STRUCTS_OUT and a.length == argument.name for a in self.wrapper.arguments)
@@ -273,7 +290,10 @@ class _Builder:
             return f"marshal.Integers({size}, {values.element_format(argument.type)})"
 
         size = self.size(argument.length)
-        local = self.declare(argument, "marshal.Integers", allocate(size), f"<{c_type(argument.type)}>{{}}.data")
+        # A rank that the caller gives may be anything; cuDNN refuses one above the greatest.
+        is_given = re.match(RANKS, argument.length) and self.other(argument.length.split()[0]).role == Role.VALUE
+        room = f"min({size}, capi.CUDNN_DIM_MAX)" if is_given else size
+        local = self.declare(argument, "marshal.Integers", allocate(room), f"<{c_type(argument.type)}>{{}}.data")
         count = _local(self.other(argument.count)) if argument.count else size
         if self.is_asked(argument.length):
             self.wrapper.resize += [f"{_local(self.other(argument.length))} = {count}", f"{local} = {allocate(count)}"]
@@ -297,6 +317,12 @@ class _Builder:
 
 def _local(argument: Argument) -> str:
     return f"c_{snake(argument.name)}"
+
+
+def _converted(argument: Argument) -> str:
+    """The argument for Python code. A host sequence is read back from C, since it may have been an iterator."""
+    local = _local(argument)
+    return {Role.ARRAY: f"{local}.first({local}.length)", Role.VALUE: local}.get(argument.role, snake(argument.name))
 
 
 def _family(tensor: Argument) -> str:

@@ -51,4 +51,6 @@ cdef str text(const char* value)
 cdef void* raw_address(value, const char* where) except? NULL
 cdef void* address(value, const char* where) except? NULL
 cdef void* stream(value, const char* where) except? NULL
+cdef int check_aligned(void* pointer, int width, const char* where) except -1
+cdef check_reach_back(value, size, const char* where)
 cdef void* device_pointer(value, size_t size, dtype, bint written, const char* where) except? NULL

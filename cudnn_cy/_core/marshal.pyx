@@ -11,6 +11,7 @@ from libc.string cimport memcpy
 from cudnn_cy._core.views cimport View, byte_bounds, is_array, read_view
 
 from enum import Enum
+from numbers import Number
 
 from cudnn_cy._core import driver, dtypes
 
@@ -209,7 +210,8 @@ cdef void* raw_address(value, const char* where) except? NULL:
 
 
 cdef void* address(value, const char* where) except? NULL:
-    if not PyIndex_Check(value) and not isinstance(value, float) and hasattr(value, "__int__"):
+    is_number = PyIndex_Check(value) or isinstance(value, Number) or hasattr(value, "dtype")
+    if not is_number and hasattr(value, "__int__"):  # an object of cuda.bindings, say
         value = int(value)
     cdef void* pointer = raw_address(value, where)
     if pointer == NULL:
@@ -226,6 +228,24 @@ cdef void* stream(value, const char* where) except? NULL:
         return raw_address(driver.stream_handle(value), where)
     except TypeError:
         raise wrong_type(value, "a CUDA stream, its address or None", where) from None
+
+
+cdef int check_aligned(void* pointer, int width, const char* where) except -1:
+    """A misaligned access would end the CUDA context."""
+    if <size_t>pointer % width:
+        raise ValueError(f"{text(where)} is at {<size_t>pointer:#x}, which is not aligned to {width} bytes")
+    return 0
+
+
+cdef check_reach_back(value, size, const char* where):
+    """An array must have `size` bytes before its first element."""
+    cdef View view
+    cdef int64_t low, high
+    if is_array(value):
+        read_view(value, &view)
+        byte_bounds(&view, &low, &high)
+        if -low < size:
+            raise ValueError(f"{text(where)} does not reach the {size} bytes back that negative strides call for")
 
 
 cdef void* device_pointer(value, size_t size, dtype, bint written, const char* where) except? NULL:
@@ -250,4 +270,6 @@ cdef void* device_pointer(value, size_t size, dtype, bint written, const char* w
         found = dtypes.NAMES.get(view.dtype, "another type")
         if found not in ("uint8", "int8"):  # bytes are untyped storage
             raise TypeError(f"{text(where)} must hold {dtype}, not {found}")
+    if dtype in dtypes.CODES:
+        check_aligned(view.data, (dtypes.CODES[dtype] & 0xFF) // 8, where)
     return view.data

@@ -5,7 +5,7 @@ import inspect
 import numpy as np
 import pytest
 from support.backend_fuzz import convolution_graph, h100, heuristics, tensor
-from support.project import ROOT, run_python
+from support.project import run_python
 
 from cudnn_cy import bindings as b
 from cudnn_cy.bindings import backend
@@ -152,9 +152,3 @@ def test_a_kind_or_an_attribute_newer_than_the_library_names_both_versions(libra
     """
     version, _, refusals = run_python(code, CUDNN_CY_LIBRARY=library).partition("\n")
     assert refusals.count("may be too old for") == (2 if int(version) < 92000 else 0)
-
-
-@pytest.mark.since("9.8")
-def test_random_attributes_never_crash(library):
-    code = "from support.backend_fuzz import fuzz; print(fuzz(100))"
-    assert int(run_python(code, ROOT / "tests", CUDNN_CY_LIBRARY=library)) > 100

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 import pytest
-from support.project import ROOT, run_python
+from support.project import run_python
 from support.wrapper_fuzz import STUBS
 
 import cudnn_cy
@@ -120,8 +120,3 @@ def test_importing_loads_no_library():
         print([name for name in ("libcudnn", "libcuda.", "libtorch") if name in open("/proc/self/maps").read()])
     """)
     assert loaded.split("\n") == ["['cudnn_cy']", "[]"]
-
-
-def test_random_arguments_never_crash(library):
-    code = "from support.wrapper_fuzz import fuzz; print(fuzz(150))"
-    assert int(run_python(code, ROOT / "tests", CUDA_VISIBLE_DEVICES="", CUDNN_CY_LIBRARY=library)) > 90

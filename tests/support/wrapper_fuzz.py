@@ -1,15 +1,18 @@
-"""Calls every wrapper that needs no handle with plausible, empty, unset and extreme arguments."""
+"""Calls every wrapper that needs no handle with plausible, empty, unset, extreme and mistyped arguments."""
 
 import ast
 import contextlib
 import functools
-import random
 import typing
 from pathlib import Path
 
+from support.drawing import drawn
+from support.misfits import MISFITS, REFUSALS
+from support.survival import report
+
+from cudnn_cy import NoDeviceError
 from cudnn_cy import bindings as b
 
-REFUSALS = (b.CudnnError, TypeError, ValueError, OverflowError)
 EXTREMES = [0, -1, 7, 9, 65536, 2**30, 2**31 - 1, -(2**31)]
 FUSED_VALUES = [f"descriptors.{name}Descriptor | None" for name in ("Tensor", "Filter", "Convolution", "Activation")]
 FUSED_VALUES += ["enums.FusedOpsPointerPlaceHolder", "enums.BatchNormMode", "float", "int"]
@@ -29,7 +32,6 @@ FUZZED = [
     name
     for name, signature in SIGNATURES.items()
     if not {"descriptors.Handle", "descriptors.BackendDescriptor"} & set(signature.values())
-    and name not in ("create", "destroy", "set_callback")
 ]
 
 
@@ -39,19 +41,22 @@ def setters_of(name):
 
 
 class Arguments:
-    def __init__(self, seed):
-        self.rng = random.Random(seed)
+    def __init__(self, rng, note):
+        self.rng, self.note = rng, note
         self.wildness = self.rng.choice([0, 0.05, 0.2, 0.6])
         self.rank = self.rng.choice([3, 4, 4, 4, 5, 8])
 
     def is_wild(self):
-        return self.rng.random() < self.wildness
+        return self.rng.random() > 1 - self.wildness
 
     def of(self, function, **given):
-        return {
+        arguments = {
             name: given[name] if name in given else self.value(annotation, function)
             for name, annotation in SIGNATURES[function].items()
         }
+        if arguments and not given and self.rng.random() > 0.75:
+            arguments[self.rng.choice(list(arguments))] = self.rng.choice(MISFITS)
+        return arguments
 
     def value(self, annotation, function):
         rng, name = self.rng, annotation.removesuffix(" | None").rpartition(".")[2]
@@ -68,7 +73,13 @@ class Arguments:
         if annotation.startswith("enums."):
             members = list(getattr(b, name))
             return rng.choice(members if self.is_wild() else members[:3])
-        if annotation.startswith("descriptors."):
+        if name == "Handle":  # there is no GPU to make one for
+            return b.TensorDescriptor()
+        if name == "BackendDescriptor":
+            return b.backend.Tensor()
+        if name == "_Callback":
+            return lambda *message: None
+        if name in STUBS:
             return self.descriptor(name)
         if annotation.startswith("structs."):
             cls = getattr(b, name)
@@ -94,20 +105,30 @@ class Arguments:
         for _ in range(0 if self.is_wild() or not setters else 3):
             setter = self.rng.choice(setters)
             with contextlib.suppress(*REFUSALS):
-                getattr(b, setter)(**self.of(setter, **{next(iter(SIGNATURES[setter])): made}))
+                arguments = self.of(setter, **{next(iter(SIGNATURES[setter])): made})
+                self.note(f"{setter}({list(arguments.values())[1:]})")
+                getattr(b, setter)(**arguments)
         return made
 
 
-def call(function, seed):
+def call(function, rng, note):
     """Whether the call was accepted."""
-    with contextlib.suppress(*REFUSALS):
-        arguments = Arguments(seed).of(function)
-        repr(arguments)
+    try:
+        arguments = Arguments(rng, note).of(function)
+        note(f"{function}({arguments})")
         repr((getattr(b, function)(**arguments), arguments))
-        return True
-    return False
+    except (*REFUSALS, NoDeviceError):
+        return False
+    finally:
+        if function == "set_callback":
+            b.set_callback(0, lambda *message: None)
+    return True
 
 
-def fuzz(rounds):
-    """Returns how many of the functions accepted some call."""
-    return sum(sum(call(function, seed) for seed in range(rounds)) > 0 for function in FUZZED)
+def search(function, note):
+    return sum(drawn(lambda rng: call(function, rng, note), 8, copies=12))
+
+
+def fuzz():
+    """Prints how many calls each function accepted."""
+    report([functools.partial(search, function) for function in FUZZED])
