@@ -137,8 +137,23 @@ def keep_infinite_extremes(node: Node, once: UsedOnce) -> Sequence[Value] | None
     return [cast(y, node.output.dtype)]
 
 
+def even_padding(node: Node, once: UsedOnce) -> Sequence[Value] | None:
+    """Two engines for a filter's gradient accept uneven padding, ignore it, and read beyond their operands.
+
+    So what one side has more than the other is added to the input instead.
+    """
+    if node.op is not linear.CONV_FILTER or (geometry := node.params["geometry"]).before == geometry.after:
+        return None
+    (x, dy), common = node.inputs, tuple(map(min, geometry.before, geometry.after))
+    starts = (0, 0, *(before - both for before, both in zip(geometry.before, common, strict=True)))
+    sides = zip(x.shape[2:], geometry.before, geometry.after, strict=True)
+    shape = (*x.shape[:2], *(length + abs(before - after) for length, before, after in sides))
+    params = {**node.params, "geometry": geometry._replace(before=common, after=common)}
+    return [linear.CONV_FILTER(views.embed(x, shape, starts), dy, **params)]
+
+
 # In the order of their sweeps.
-RULES: list[Rule] = [drop_identities, sink_reshapes, fold_affine, bias_last, keep_infinite_extremes]
+RULES: list[Rule] = [drop_identities, sink_reshapes, fold_affine, bias_last, keep_infinite_extremes, even_padding]
 
 
 def simplify(program: Program) -> Program:

@@ -93,7 +93,17 @@ def _fuse(schedule: Schedule, nodes: Sequence[Node], order: Order) -> None:
         raise Refused("separate steps are faster")
     if node.params["geometry"].groups > 1:
         raise Refused("the fusion engines misread operands after a grouped convolution")
+    if rest and node.op is linear.CONV_FILTER:
+        raise Refused("the fusion engine can hang on the gradient of a filter")
+    if rest and node.op is linear.CONV_DATA and not _is_regular(node):
+        raise Refused("the only fusion engine that takes this transposed convolution misreads operands")
     return _add(schedule, nodes, results, order, None)
+
+
+def _is_regular(node: Node) -> bool:
+    """Even counts of channels on both sides, and not a stride together with a dilation."""
+    geometry, (filters, channels, *_) = node.params["geometry"], node.inputs[1].shape
+    return filters % 2 == channels % 2 == 0 and 1 in (max(geometry.stride), max(geometry.dilation))
 
 
 def _match(nodes: Sequence[Node]) -> _Pattern | None:
@@ -232,8 +242,7 @@ def _broadcasts(node: Node) -> list[Shape]:
     """The shapes of operand that a fusion engine reads rightly."""
     shape = node.output.shape
     ones = (1,) * len(shape)
-    per_channel = [] if node.op is linear.CONV_FILTER else [views.with_axis(ones, 1, shape[1])]
-    return [shape, ones, *per_channel]
+    return [shape, ones, views.with_axis(ones, 1, shape[1])]
 
 
 def describe_geometry(geometry: linear.Geometry, compute: str, extra: tuple[int, ...]) -> Description:
