@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
-from cudnn_cy._ir import views
+from cudnn_cy._ir import pooling, views
 from cudnn_cy._ir.gradients import backward, backward_apart
 from cudnn_cy._ir.graph import Primitive, Value
 from cudnn_cy._ir.pointwise import cast, pointwise, widen
@@ -15,16 +16,20 @@ LRN_BACKWARD = Primitive("local_response_norm_backward", lambda dy, x, y, **_: [
 
 
 def composed(x: Value, *, size: int, alpha: float, beta: float, k: float) -> list[Value]:
-    channels, wide = x.shape[1], widen(x)
-    before, after = min(size // 2, channels - 1), min((size - 1) // 2, channels - 1)
-    shape, starts = views.with_axis(x.shape, 1, before + channels + after), views.with_axis((0,) * x.ndim, 1, before)
-    squares = views.embed(wide * wide, shape, starts)
-    first, *others = (views.narrow(squares, 1, start, channels) for start in range(before + after + 1))
-    return [cast(wide * pointwise("pow", sum(others, first) * (alpha / size) + k, -beta), x.dtype)]
+    """The channels are pooled as if they were the rows of an image."""
+    (batch, channels, *extent), wide = x.shape, widen(x)
+    means = wide * wide
+    if size > 1:
+        columns = math.prod(extent)
+        windows = pooling.Windows((size, 1), (1, 1), (size // 2, 0), (1, 1), (channels + 1 - size % 2, columns))
+        pooled = pooling.avg_pool(views.reshape(means, (1, batch, channels, columns)), windows, padded=True)
+        means = views.reshape(views.narrow(pooled, 2, 0, channels), x.shape)
+    return [cast(widen(x) * pointwise("pow", means * alpha + k, -beta), x.dtype)]  # anew, so that `wide` is not stored
 
 
 def composed_backward(dy: Value, x: Value, y: Value, **params: Any) -> list[Value]:
-    return backward(composed(x, **params), [dy], [x])
+    wide = widen(x)
+    return [cast(backward(composed(wide, **params), [widen(dy)], [wide])[0], x.dtype)]
 
 
 LRN.gradient(lambda node, dy: [LRN_BACKWARD(dy, *node.inputs, node.output, **node.params)])
