@@ -114,6 +114,13 @@ def _power(a: Value, b: Value, dy: Value) -> list[Value]:
     ]
 
 
+def _atan2(a: Value, b: Value, dy: Value) -> list[Value]:
+    """At the origin it is 0, as in PyTorch."""
+    square = a * a + b * b
+    square = where(_p("eq", square, 0), math.inf, square)
+    return [dy * b / square, -dy * a / square]
+
+
 def _gelu(x: Value, dy: Value) -> list[Value]:
     density = _p("exp", x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
     return [dy * (_p("erf", x * math.sqrt(0.5)) * 0.5 + 0.5 + x * density)]
@@ -140,7 +147,7 @@ GRADIENTS: dict[str, Callable[..., Sequence[Value | None]]] = {
     "minimum": lambda a, b, dy, tie, **_: _choice("gt", a, b, dy, tie),
     "fmod": lambda a, b, dy, **_: [dy, -dy * trunc(a / b)],
     "pow": lambda a, b, dy, **_: _power(a, b, dy),
-    "atan2": lambda a, b, dy, **_: [dy * b / (a * a + b * b), -dy * a / (a * a + b * b)],
+    "atan2": lambda a, b, dy, **_: _atan2(a, b, dy),
     "where": lambda c, a, b, dy, **_: [None, where(c, dy, 0), where(c, 0, dy)],
     "cast": lambda x, dy, **_: [dy],
     "neg": lambda x, dy, **_: [-dy],

@@ -9,6 +9,7 @@ from cudnn_cy._ir import promotion
 from cudnn_cy._ir.graph import Operand, Value
 from cudnn_cy._ir.pointwise import broadcast_shapes, cast, pointwise
 from cudnn_cy._ops import checks
+from cudnn_cy._ops.conversion import converted
 from cudnn_cy._tracing import operation
 
 
@@ -25,7 +26,7 @@ def composed(formula: Callable[..., Value], *values: Value) -> Value:
         return formula(*values)
     dtype = promotion.result_type(values)
     wide = promotion.accumulator(dtype)
-    return cast(formula(*(value if value.weak else cast(value, wide) for value in values)), dtype)
+    return cast(formula(*(value if value.weak else converted(value, wide) for value in values)), dtype)
 
 
 def published(function: Callable[..., Value], name: str, doc: str) -> Callable[..., Any]:

@@ -182,6 +182,12 @@ def _leaky_relu(node: Node, x: Any) -> Term:
     return _select(_t("CMP_GT", x, 0), x, _t("MUL", x, slope))
 
 
+def _softplus(node: Node, x: Any) -> Term | None:
+    """The engine's overflows for a negative beta."""
+    beta = node.params["factor"]
+    return _t("NEG", _t("SOFTPLUS_FWD", _t("NEG", x), softplus_beta=-beta)) if beta < 0 else None
+
+
 def _periodic(node: Node, x: Any) -> Term:
     """The engine's error grows with the argument, so that is first brought into one period. MOD is exact."""
     period = float(np.float32(2 * math.pi))
@@ -215,6 +221,7 @@ _COMPOSED: dict[str, Callable[..., Term | None]] = {
     "logical_not": lambda node, x: _t("CMP_EQ", x, 0),
     "where": lambda node, condition, x, y: _select(condition, x, y),
     "leaky_relu": _leaky_relu,
+    "softplus": _softplus,
     "tanh": _tanh,
     "gelu_tanh": _gelu_tanh,
     **dict.fromkeys(("maximum", "minimum"), _extreme),
