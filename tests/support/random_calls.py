@@ -33,6 +33,14 @@ class Draw:
     def sizes(self, count, least=1, most=6):
         return tuple(self.size(least, most) for _ in range(count))
 
+    def function(self, *names):
+        """Which of a family's functions to call."""
+        return self.one(*names)
+
+    def length(self, least=1, most=6):
+        """A size that may also be long."""
+        return self.size(least, most)
+
     def images(self, rank, least=1):
         """Some batches are empty, and some counts of channels suit the backend's engines."""
         return self.one(0, 1, 1, 2, 2, 3, 3, 4), self.one(1, 2, 3, 6, 8, 16), *self.sizes(rank, least, least + 4)
@@ -105,8 +113,8 @@ def group_norm(draw):
 
 @family
 def over_last_axes(draw):
-    name, eps = draw.one("layer_norm", "rms_norm"), draw.one(0.01, 0.3)
-    shape = (*draw.sizes(draw.size(0, 2), 1, 3), draw.one(3, 5, 8, 16))
+    name, eps = draw.function("layer_norm", "rms_norm"), draw.one(0.01, 0.3)
+    shape = (*draw.sizes(draw.size(0, 2), 1, 3), draw.one(3, 5, 8, 16, draw.length(3)))
     x = draw.normal(*draw.sizes(draw.size(0, 3), draw.one(0, 1, 1, 1), 3), *shape)
     named = draw.parameters(shape, "weight", *["bias"] * (name == "layer_norm"))
     return _with_named(lambda f, x, **named: getattr(f, name)(x, shape, eps=eps, **named), x, named)
@@ -120,7 +128,8 @@ def local_response_norm(draw):
 
 @family
 def pooling(draw):
-    kind, rank = draw.one("max", "avg"), draw.size(1, 3)
+    name = draw.function(*(f"{kind}_pool{rank}d" for kind in ("max", "avg") for rank in (1, 2, 3)))
+    kind, rank = name[:3], int(name[-2])
     size = draw.sizes(rank, 1, 3)
     batch, channels, *extent = draw.images(rank, 5 if kind == "max" else 3)
     x = draw.normal(*draw.one([], [batch], [batch]), channels, *extent)
@@ -129,21 +138,25 @@ def pooling(draw):
         arguments += [draw.sizes(rank, 1, draw.size(1, 2)), draw.flag()]
     else:
         arguments += [draw.flag(), draw.flag(), *[draw.one(None, None, 5)] * (rank > 1)]
-    return lambda f, x: getattr(f, f"{kind}_pool{rank}d")(x, *arguments), [x]
+    return lambda f, x: getattr(f, name)(x, *arguments), [x]
 
 
 @family
 def adaptive_pooling(draw):
-    rank = draw.size(1, 3)
+    name = draw.function(*(f"adaptive_avg_pool{rank}d" for rank in (1, 2, 3)))
+    rank = int(name[-2])
     x, size = draw.normal(*draw.images(rank)[draw.size(0, 1) :]), draw.one(1, draw.size(), draw.sizes(rank))
-    return lambda f, x: getattr(f, f"adaptive_avg_pool{rank}d")(x, size), [x]
+    return lambda f, x: getattr(f, name)(x, size), [x]
 
 
 @family
 def softmax(draw):
-    name, rank = draw.one("softmax", "log_softmax"), draw.size(0, 6)
+    name, rank = draw.function("softmax", "log_softmax"), draw.size(0, 6)
     dim = draw.size(-rank, rank - 1) if rank else 0
-    return lambda f, x: getattr(f, name)(x, dim), [draw.normal(*draw.sizes(rank, draw.one(0, 1, 2, 2), 4))]
+    shape = list(draw.sizes(rank, draw.one(0, 1, 2, 2), 4))
+    if rank:
+        shape[draw.one(dim, -1)] = draw.length(0, 4)
+    return lambda f, x: getattr(f, name)(x, dim), [draw.normal(*shape)]
 
 
 @family
@@ -190,7 +203,7 @@ def grid_sample(draw):
 
 @family
 def classification(draw):
-    name, classes = draw.one("cross_entropy", "nll_loss"), draw.size(2)
+    name, classes = draw.function("cross_entropy", "nll_loss"), draw.length(2)
     others = draw.sizes(draw.size(0, 3), draw.one(0, 1, 1, 1, 1), 4)
     x = draw.normal(*others[:1], classes, *others[1:])
     options = {"reduction": draw.one("none", "mean", "sum")}
@@ -217,7 +230,8 @@ def ctc_loss(draw):
 @family
 def attention(draw):
     batch, groups, repeats = draw.sizes(draw.size(0, 2), 1, 2), draw.size(1, 2), draw.size(1, 2)
-    (queries, keys), (width, value_width) = draw.sizes(2, 1, 9), (draw.one(3, 8, 8, 16) for _ in range(2))
+    queries, keys = draw.length(1, 9), draw.length(1, 9)
+    width, value_width = (draw.one(3, 8, 8, 16, draw.length(8, 8)) for _ in range(2))
     shapes = (groups * repeats, queries, width), (groups, keys, width), (groups, keys, value_width)
     arrays = [draw.normal(*batch, *shape) for shape in shapes]
     masked = draw.one(None, "causal", "bool", "float")

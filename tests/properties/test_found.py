@@ -1,0 +1,102 @@
+"""Calls that cuDNN gets wrong by itself, and that the search in test_functions.py would seldom meet again."""
+
+import numpy as np
+import pytest
+from support import reference
+from support.running import array, channels_last, check, execute, interpret, normal, plan
+
+import cudnn_cy as dnn
+
+
+@pytest.fixture(params=["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])
+def run(request):
+    return interpret if request.param == "interpreter" else execute
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.mark.parametrize("padding", [((1, 1), (1, 0)), ((1, 1), (0, 1))])
+def test_the_gradient_of_a_filter_with_uneven_padding(run, rng, padding):
+    x, dy = (normal(rng, shape, layout="channels_last") for shape in ((1, 3, 3, 5), (1, 3, 1, 4)))
+    dw = run(lambda x, dy: dnn.conv_backward_filter(x, (3, 3, 3, 3), dy, 1, padding, (2, 1)), x, dy)
+    check(dw, reference.conv_backward_filter(x.values, (3, 3, 3, 3), dy.values, 1, padding, (2, 1)), "float64")
+
+
+IRREGULAR = pytest.mark.parametrize(("filters", "channels", "step"), [(8, 1, 1), (3, 6, 1), (8, 8, 2)])
+
+
+def irregular(rng, filters, channels, step):
+    """An addend after the gradient of an input. `step` is both the stride and the dilation."""
+    shapes = (filters, channels, 3, 3), (2, filters, 4 // step, 4 // step), (2, channels, 4, 4)
+
+    def function(w, dy, skip):
+        return dnn.conv_backward_data(skip.shape, w, dy, step, step, step) * 0.5 + skip
+
+    return function, *(normal(rng, shape, "float16", "channels_last") for shape in shapes)
+
+
+@IRREGULAR
+def test_an_addend_after_an_irregular_transposed_convolution(run, rng, filters, channels, step):
+    function, w, dy, skip = irregular(rng, filters, channels, step)
+    dx = reference.conv_backward_data(skip.shape, w.values, dy.values, step, step, step)
+    check(run(function, w, dy, skip), dx * 0.5 + skip.values, "float16")
+
+
+@pytest.mark.planning
+@IRREGULAR
+def test_that_addend_is_a_step_of_its_own(rng, filters, channels, step):
+    steps = plan(*irregular(rng, filters, channels, step)).steps
+    assert [step.operations for step in steps] == [("conv_backward_data",), ("mul", "add")]
+
+
+@pytest.mark.parametrize("channels", [2, 6])
+def test_pointwise_work_after_the_gradient_of_a_filter(run, rng, channels):
+    shapes = (2, channels, 1, 4), (2, 8, 1, 4), (8, channels, 1, 1)
+    x, dy, old = (normal(rng, shape, "float16", "channels_last") for shape in shapes)
+    dw = run(lambda x, dy, old: dnn.abs(dnn.conv_backward_filter(x, old.shape, dy)) * 0.5 + old, x, dy, old)
+    check(dw, abs(reference.conv_backward_filter(x.values, old.shape, dy.values)) * 0.5 + old.values, "float16")
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+def test_a_convolution_keeps_minus_infinity(run, layout):
+    order = channels_last(4) if layout == "channels_last" else None
+    x, w = array(np.full((3, 16, 5, 5), -np.inf), "float16", order), array(np.ones((3, 16, 3, 3)), "float16", order)
+    check(run(dnn.conv2d, x, w), np.full((3, 3, 3, 3), -np.inf), "float16")
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+def test_a_convolution_with_a_bias_keeps_what_is_not_finite(run, rng, layout):
+    x, w = (normal(rng, shape, "float16", layout) for shape in ((3, 16, 5, 5), (3, 16, 3, 3)))
+    bias = array([-np.inf, np.nan, np.inf], "float16")
+    check(run(dnn.conv2d, x, w, bias), np.broadcast_to(bias.values[:, None, None], (3, 3, 3, 3)), "float16")
+
+
+@pytest.mark.parametrize("outlier", [1e6, np.inf, np.nan])
+def test_an_outlier_stays_within_the_window_of_a_response_norm(run, rng, outlier):
+    values = rng.standard_normal((2, 64, 4))
+    values[:, 5] = outlier
+    x = array(values, "float32")
+    squares = np.pad(x.values**2, ((0, 0), (1, 1), (0, 0)))
+    with np.errstate(invalid="ignore"):
+        expected = x.values * (2 + 0.5 / 3 * sum(squares[:, start : start + 64] for start in range(3))) ** -0.75
+    check(run(lambda x: dnn.local_response_norm(x, 3, 0.5, 0.75, 2.0), x), expected, "float32")
+
+
+def test_softplus_with_a_negative_beta(run):
+    x = array([-np.inf, -100, -1, 0, 1, 100, np.inf], "float32")
+    check(run(lambda x: dnn.softplus(x, -2.0, 500.0), x), np.logaddexp(0, -2 * x.values) / -2, "float32", floor=1)
+
+
+def test_the_gradient_of_atan2_is_zero_at_the_origin(run):
+    def gradients(a, b):
+        return dnn.vjp(dnn.atan2, a, b)[1](a + 1)
+
+    check(run(gradients, array([0, 1], "float32"), array([0, 1], "float32")), [[0, 1], [0, -1]], "float32")
+
+
+def test_a_lone_integer_wraps_to_the_dtype_of_the_array(run):
+    total = run(lambda x, y: dnn.add(x, y, alpha=2), array([9, 200], "uint8"), array(-4, "int8"))
+    check(total, np.array([1, 192]), "uint8")

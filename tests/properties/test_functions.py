@@ -1,0 +1,77 @@
+"""Every public function over shapes, strides, offsets, dtypes, NaN and infinities, against float64.
+
+Each array lies inside a larger buffer, which must not change anywhere but in the elements of the results.
+"""
+
+import random
+
+import pytest
+from hypothesis import given, note, seed
+from hypothesis import strategies as st
+from support import examples, verdicts
+from support.drawn_calls import CALLS, SearchedDraw
+from support.running import FLOATS
+from support.searching import searched
+
+from cudnn_cy._ops import exports
+
+NAMES = sorted(CALLS)
+# These have many engines and routes.
+VARIED = {name for name in NAMES if name.startswith("conv") or name.endswith(("_norm", "attention"))}
+VARIED = (VARIED | {"linear", "matmul"}) - {"conv_backward_bias", "local_response_norm", "vector_norm"}
+
+
+@pytest.fixture(scope="module")
+def in_pytorch():
+    pytest.importorskip("torch")
+    from support import oracle
+
+    return oracle.in_pytorch
+
+
+def each_choice(name, data):
+    """Hypothesis makes each choice. It favours edge cases, and can shrink a failure."""
+    return lambda least, most: data.draw(st.integers(least, most))
+
+
+def from_a_seed(name, data):
+    """Hypothesis chooses only a seed. Its first few examples are much alike, and a GPU has time for no more."""
+    return random.Random(f"{name}{data.draw(st.integers(0, 2**32))}").randint
+
+
+def search(name, settings, chooser, run, reference, floats=FLOATS, integers=True):
+    @seed(name)
+    @settings
+    @given(st.data())
+    def agrees(data):
+        example = examples.example(SearchedDraw(name, chooser(name, data), floats))
+        note(repr(example))
+        faults = "\n".join(verdicts.faults(example, run(example), reference(example), integers))
+        assert not faults, f"{example}\n{faults}"
+
+    agrees()
+
+
+def test_every_function_is_covered():
+    assert sorted(set(exports.__all__)) == NAMES
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_interpreter_agrees_with_pytorch(name, in_pytorch):
+    search(name, searched(20), each_choice, examples.in_the_interpreter, in_pytorch)
+
+
+@pytest.mark.planning
+@pytest.mark.parametrize("name", NAMES)
+def test_the_planned_calls_agree_with_the_interpreter(name):
+    floats = ["float64"] if name == "ctc_loss" else FLOATS  # cuDNN's call for the others has no rule in the interpreter
+    # The planned memory holds everything as float64, which the largest integers do not fit.
+    search(
+        name, searched(6), each_choice, examples.in_planned_memory, examples.in_the_interpreter, floats, integers=False
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", NAMES)
+def test_the_gpu_agrees_with_pytorch(name, in_pytorch):
+    search(name, searched(4 if name in VARIED else 2, shrink=False), from_a_seed, examples.on_the_gpu, in_pytorch)

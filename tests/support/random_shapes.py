@@ -1,0 +1,145 @@
+"""Random calls to the functions that rearrange elements or reduce them."""
+
+import math
+
+import numpy as np
+from support.drawn_calls import INTEGERS, calls
+from support.running import FLOATS
+
+
+def _operand(draw, least_rank=0, may_be_empty=True):
+    return draw.array(draw.shape(least_rank, may_be_empty), draw.any_dtype(), coarse=draw.rarely(3))
+
+
+def _axes(draw, rank):
+    return tuple(axis - rank * draw.flag() for axis in draw.order(rank)[: draw.size(min(rank, 1), rank)])
+
+
+@calls("reshape")
+def _(draw, f):
+    x = _operand(draw)
+    sizes = [x.shape[axis] for axis in draw.order(len(x.shape))]
+    cut = draw.size(0, len(sizes))
+    return f(x, (*sizes[:cut], -1 if x.values.size and draw.flag() else math.prod(sizes[cut:])))
+
+
+@calls("flatten")
+def _(draw, f):
+    x = _operand(draw)
+    return f(x, *sorted(draw.sizes(2, 0, max(len(x.shape) - 1, 0))))
+
+
+@calls("squeeze")
+def _(draw, f):
+    x = draw.array(tuple(draw.one(size, 1) for size in draw.shape()), draw.any_dtype())
+    return f(x, _axes(draw, len(x.shape))) if draw.flag() else f(x)
+
+
+@calls("unsqueeze")
+def _(draw, f):
+    x = _operand(draw)
+    return f(x, draw.axis(len(x.shape) + 1))
+
+
+@calls("permute", "flip")
+def _(draw, f):
+    x = _operand(draw)
+    return f(x, draw.order(len(x.shape)) if draw.name == "permute" else _axes(draw, len(x.shape)))
+
+
+@calls("transpose")
+def _(draw, f):
+    x = _operand(draw)
+    return f(x, draw.axis(len(x.shape)), draw.axis(len(x.shape)))
+
+
+@calls("broadcast_to")
+def _(draw, f):
+    shape = draw.shape()
+    own = tuple(draw.one(size, 1) for size in shape[draw.size(0, len(shape)) :])
+    return f(draw.array(own, draw.any_dtype()), shape)
+
+
+@calls("cat", "stack")
+def _(draw, f):
+    is_cat, dtype = draw.name == "cat", draw.any_dtype()
+    shape = list(draw.shape(int(is_cat)))
+    axis, parts = draw.axis(len(shape) + (not is_cat)), []
+    for _ in range(draw.size(1, 4)):
+        parts.append(draw.array(tuple(shape), draw.one(*FLOATS, *INTEGERS) if draw.rarely(6) else dtype, coarse=True))
+        if is_cat:
+            shape[axis] = draw.one(shape[axis], draw.size(0, 3))
+    return f(parts, axis)
+
+
+@calls("chunk", "narrow", "split")
+def _(draw, f):
+    x = _operand(draw, 1)
+    axis = draw.axis(len(x.shape))
+    length, cut, draw.gradients = x.shape[axis], draw.size(0, x.shape[axis]), draw.name == "narrow"
+    if draw.name == "narrow":
+        return f(x, axis, cut, draw.size(0, length - cut))
+    if draw.name == "chunk":
+        return f(x, draw.size(1, 4), axis)
+    return f(x, draw.one((cut, length - cut), max(cut, length // 4, 1)), axis)
+
+
+@calls("clone", "contiguous")
+def _(draw, f):
+    x = _operand(draw)
+    formats = {4: ["channels_last"], 5: ["channels_last_3d"]}.get(len(x.shape), [])
+    return f(x, memory_format=draw.one("contiguous_format", *formats, *["preserve_format"] * (draw.name == "clone")))
+
+
+@calls("one_hot")
+def _(draw, f):
+    classes = draw.channels()
+    return f(draw.labels(draw.shape()[:4], 0, classes), classes)
+
+
+def _over(draw, x):
+    """`dim` and `keepdim`."""
+    return {"dim": _axes(draw, len(x.shape)), "keepdim": draw.flag()} if x.shape and not draw.rarely(5) else {}
+
+
+@calls("sum", "mean")
+def _(draw, f):
+    x = _operand(draw)
+    needed = draw.name == "mean" and "float" not in x.dtype
+    return f(x, **_over(draw, x), **{"dtype": draw.one("float32", "float64")} if needed or draw.rarely(4) else {})
+
+
+@calls("prod")
+def _(draw, f):
+    shape, dtype = draw.shape(1), draw.any_dtype()
+    sizes = np.exp(draw.rng.standard_normal(shape) / 4) if "float" in dtype else 1 + (draw.rng.random(shape) < 0.2)
+    signs = draw.rng.choice([1, -1 if dtype != "uint8" else 1, 0], shape, p=[0.6, 0.39, 0.01])
+    return f(draw.stored(sizes * signs, dtype), draw.axis(len(shape)), draw.flag())
+
+
+@calls("amax", "amin")
+def _(draw, f):
+    x = _operand(draw, may_be_empty=False)
+    return f(x, **_over(draw, x))
+
+
+@calls("argmax", "argmin")
+def _(draw, f):
+    x = draw.array(draw.shape(may_be_empty=False), draw.any_dtype(INTEGERS), coarse=draw.flag())
+    return f(x, draw.one(draw.axis(len(x.shape)), None), draw.flag())
+
+
+@calls("norm", "vector_norm")
+def _(draw, f):
+    x = draw.normal(*draw.shape(may_be_empty=False))
+    order = draw.one(2, 1, math.inf, -math.inf, 0, 3, 1.5, -1)
+    draw.gradients = order != 0
+    return f(x, order, **_over(draw, x))
+
+
+@calls("std", "var")
+def _(draw, f):
+    x = draw.stored(draw.rng.standard_normal(draw.shape()) + draw.one(0, 0, 10), draw.dtype)
+    correction = draw.one(1, 0, 2)
+    draw.gradients = min(x.shape, default=1) > correction  # otherwise the result itself may be undefined
+    return f(x, **_over(draw, x), correction=correction)
