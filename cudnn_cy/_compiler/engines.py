@@ -282,9 +282,10 @@ def _is_small_convolution(graph: Graph) -> bool:
 
 def _cheapest_launch_first(candidates: Iterator[Candidate]) -> Iterator[Candidate]:
     """The heuristics rank by GPU time alone, and a launch through cuBLASLt takes the host a quarter longer."""
-    passed_over = []
+    passed_over: list[Candidate] = []
     for candidate in candidates:
-        if candidate.index not in _THROUGH_CUBLAS_LT and not candidate.compiled_at_run_time:
+        is_alike = not passed_over or (candidate.notes == passed_over[0].notes and not candidate.compiled_at_run_time)
+        if is_alike and candidate.index not in _THROUGH_CUBLAS_LT:
             yield candidate
             break
         passed_over.append(candidate)

@@ -21,7 +21,7 @@ from cudnn_cy._ir.graph import MAX_RANK, Node
 from cudnn_cy.bindings import capi
 
 FORMAT = 1
-_WITH_BACKWARD = """attention avg_pool batch_norm grid_sample gru instance_norm layer_norm local_response_norm
+_WITH_BACKWARD = """attention avg_pool batch_norm grid_sample gru instance_norm layer_norm
     log_softmax lstm max_pool rms_norm rnn softmax"""
 _OTHERS = """conv conv_backward_data conv_backward_filter matmul batch_norm_relu batch_norm_add_relu sign_bits
     relu_batch_norm_backward attention_kept dropout packed_ctc_loss sum mean prod amax amin abs_max norm1 norm2"""
@@ -39,6 +39,7 @@ class Erratum:
 
     reason: what goes wrong; `explain()` and errors repeat it.
     operations: it applies to a step that has any of these among its `operations`.
+    beside, unless: the step must also have one of the first, and none of the second.
     engines: what `step.engine` would be: a backend engine's global index, or the name of a fixed-function call.
     cudnn: a release or a range of them: "9.23", "9.8..9.14", "..9.10.1".
     gpus: compute capabilities ("8.6", or "10" for every 10.x), or parts of a GPU's name ("H100").
@@ -50,6 +51,8 @@ class Erratum:
     reason: str
     operations: Sequence[str]
     _: dataclasses.KW_ONLY
+    beside: Sequence[str] = ()
+    unless: Sequence[str] = ()
     engines: Sequence[int | str] = ()
     cudnn: str = ""
     gpus: Sequence[str] = ()
@@ -61,11 +64,11 @@ class Erratum:
         for name in ("reason", "cudnn", "elements"):
             if not isinstance(getattr(self, name), str):
                 raise TypeError(f"Erratum: {name} must be a string, not {getattr(self, name)!r}.")
-        for name in ("operations", "engines", "gpus", "dtypes", "shapes"):
+        for name in ("operations", "beside", "unless", "engines", "gpus", "dtypes", "shapes"):
             object.__setattr__(self, name, _items(name, getattr(self, name)))
         if not self.reason or not self.operations:
             raise ValueError("Erratum: it needs a reason, and at least one operation.")
-        for name in self.operations:
+        for name in (*self.operations, *self.beside, *self.unless):
             if name not in OPERATIONS:
                 near = " or ".join(map(repr, difflib.get_close_matches(name, OPERATIONS, 2))) or "one of those"
                 raise ValueError(f"Erratum: no step has {name!r} among its operations. Did you mean {near}?")
@@ -125,7 +128,14 @@ def concerns(erratum: Erratum, target: Target) -> bool:
     return is_release and (not erratum.gpus or any(map(names_it, erratum.gpus)))
 
 
-def matches(erratum: Erratum, node: Node) -> bool:
+def matches(erratum: Erratum, step: Sequence[Node]) -> bool:
+    names = {node.name for node in step}
+    if names & set(erratum.unless) or (erratum.beside and names.isdisjoint(erratum.beside)):
+        return False
+    return any(_is_about(erratum, node) for node in step)
+
+
+def _is_about(erratum: Erratum, node: Node) -> bool:
     if node.name not in erratum.operations or len(erratum.shapes) > len(node.inputs):
         return False
     values = (*node.inputs, *node.outputs)

@@ -143,7 +143,7 @@ class Schedule:
         is_product = any(node.op in (*linear.CONVOLUTIONS, linear.MATMUL) for node in nodes)
         if is_product and (type(self.policy.engine) is int or function is not None):  # the caller asked for it
             return []
-        found = [each for each in self._errata if any(errata.matches(each, node) for node in nodes)]
+        found = [each for each in self._errata if errata.matches(each, nodes)]
         for erratum in found:
             if not erratum.engines or (function and {function, *function.split()} & set(erratum.engines)):
                 self._ruled_out.append(f"{function or 'its own engine'} is avoided: {erratum.reason}")

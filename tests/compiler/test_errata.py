@@ -41,6 +41,9 @@ def engine_of_the_convolution():
         ({"shapes": "*, *, *"}, False),
         ({"shapes": ["*, *, *, *", "*, *, 1, 1"]}, False),
         ({"elements": "9217.."}, False),
+        ({"unless": "relu"}, True),
+        ({"unless": "conv"}, False),
+        ({"beside": ["add", "relu"]}, False),
     ],
 )
 def test_an_engine_is_avoided_where_the_conditions_hold(conditions, applies):
@@ -110,6 +113,8 @@ def test_a_file_of_the_first_format(monkeypatch):
     assert dnn.errata.entries()[-1] == dnn.errata.Erratum(
         "a sample",
         ["conv", "matmul"],
+        beside=["add"],
+        unless=["relu"],
         engines=[3, "cudnnOpTensor"],
         cudnn="9.2..9.4.1",
         gpus=["8.6", "A100"],

@@ -74,6 +74,13 @@ def test_a_convolution_with_a_bias_keeps_what_is_not_finite(run, rng, layout):
     check(run(dnn.conv2d, x, w, bias), np.broadcast_to(bias.values[:, None, None], (3, 3, 3, 3)), "float16")
 
 
+@pytest.mark.parametrize("width", [4, 8, 12])
+def test_so_does_a_linear_layer(run, rng, width):
+    x, w = normal(rng, (75, 16), "float16"), normal(rng, (width, 16), "float16")
+    bias = array(np.resize([-np.inf, np.nan, np.inf], width), "float16")
+    check(run(dnn.linear, x, w, bias), np.broadcast_to(bias.values, (75, width)), "float16")
+
+
 @pytest.mark.parametrize("outlier", [1e6, np.inf, np.nan])
 def test_an_outlier_stays_within_the_window_of_a_response_norm(run, rng, outlier):
     values = rng.standard_normal((2, 64, 4))

@@ -6,7 +6,7 @@ from support.interpreter import rule
 
 @rule("norm")
 def _norm(x, scale, bias, *running, mode, axes, eps):
-    mean = x.mean(axes, keepdims=True) * (mode != "rms_norm")
+    mean = np.where(mode == "rms_norm", 0, x.mean(axes, keepdims=True))
     inverse = 1 / np.sqrt(np.square(x - mean).mean(axes, keepdims=True) + eps)
     results = ((x - mean) * inverse * scale + bias, mean, inverse)
     if running:
@@ -20,7 +20,7 @@ def _norm(x, scale, bias, *running, mode, axes, eps):
 def _norm_backward(dy, x, scale, mean, inverse, mode, axes):
     unit, scaled = (x - mean) * inverse, dy * scale
     dx = scaled - unit * (scaled * unit).mean(axes, keepdims=True)
-    dx = dx - scaled.mean(axes, keepdims=True) * (mode != "rms_norm_backward")
+    dx = dx - np.where(mode == "rms_norm_backward", 0, scaled.mean(axes, keepdims=True))
     shared = tuple(axis for axis, size in enumerate(scale.shape) if size == 1)
     return dx * inverse, (dy * unit).sum(shared, keepdims=True), dy.sum(shared, keepdims=True)
 

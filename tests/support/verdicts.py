@@ -20,10 +20,10 @@ _RESAMPLING = {"grid_sample", "interpolate"}
 # So a result that is not finite in the reference may be finite, if those elements have no bearing on it.
 SKIPPING = _CONVOLUTIONS | _RESAMPLING | {"ctc_loss"}
 # A result may be not finite although the reference is.
-SPREADING = SKIPPING | {"rms_norm", "scaled_dot_product_attention"}
+SPREADING = SKIPPING | {"scaled_dot_product_attention"}
 # Of results that are not finite, NaN and the infinities may stand for each other.
 REORDERING = SPREADING | _NORMS | {"cross_entropy", "log_softmax"}
-_ACROSS_SAMPLES = {"conv_backward_filter", "ctc_loss", "rms_norm"}
+_ACROSS_SAMPLES = {"conv_backward_filter", "ctc_loss"}
 _TOLERANCES = TOLERANCES | {"float8_e4m3fn": 0.07, "float8_e5m2": 0.13}
 
 
@@ -67,8 +67,6 @@ def _excused(example, contents, actual, expected, reference):
         return excused
     if name in _SLOPES:  # an infinity times a slope that underflows
         excused |= ~is_finite & ~should_be & np.isinf(contents[example.inputs[0]])
-    if name == "rms_norm":  # beside an infinity the result is 0, and the interpreter's is NaN
-        excused |= np.isnan(expected.values) & (actual.values == 0) & np.isinf(contents[example.inputs[0]]).any()
     if name == "grid_sample":  # PyTorch's own kernels differ on such a point
         excused |= ~np.isfinite(contents[example.inputs[1]]).all(-1)[:, None]
     if name == "ctc_loss":  # below float64, -inf counts as -80; and log softmax may leave a frame of -inf as it is
