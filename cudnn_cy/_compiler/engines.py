@@ -30,7 +30,7 @@ _TUNING_MODES = (b.BackendHeurMode.A, b.BackendHeurMode.B, b.BackendHeurMode.FAL
 MOST_PRECOMPILED, MOST_COMPILED = 16, 4
 _THROUGH_CUBLAS_LT = (58, 63)  # of the engines for a lone convolution; no note tells them
 # Up to these, any engine finishes a convolution before the host has queued the next.
-_SMALL_PRODUCTS, _SMALL_DEPTH = 1 << 22, 128
+_SMALL_RESULT, _SMALL_DEPTH, _SMALL_PRODUCTS = 1 << 17, 128, 1 << 22
 
 
 @dataclass
@@ -277,7 +277,8 @@ def _is_small_convolution(graph: Graph) -> bool:
     if len(graph) > 1 or graph[0].kind != "OperationConvolutionForward":
         return False
     depth = math.prod(graph[0].get("w").get("dimensions")[1:])
-    return depth <= _SMALL_DEPTH and depth * math.prod(graph[0].get("y").get("dimensions")) <= _SMALL_PRODUCTS
+    size = math.prod(graph[0].get("y").get("dimensions"))
+    return size <= _SMALL_RESULT and depth <= _SMALL_DEPTH and depth * size <= _SMALL_PRODUCTS
 
 
 def _cheapest_launch_first(candidates: Iterator[Candidate]) -> Iterator[Candidate]:

@@ -70,8 +70,9 @@ class Erratum:
             raise ValueError("Erratum: it needs a reason, and at least one operation.")
         for name in (*self.operations, *self.beside, *self.unless):
             if name not in OPERATIONS:
-                near = " or ".join(map(repr, difflib.get_close_matches(name, OPERATIONS, 2))) or "one of those"
-                raise ValueError(f"Erratum: no step has {name!r} among its operations. Did you mean {near}?")
+                near = " or ".join(map(repr, difflib.get_close_matches(name, OPERATIONS, 2)))
+                hint = f"Did you mean {near}?" if near else "It takes the names in a step's `operations`."
+                raise ValueError(f"Erratum: no engine computes {name!r}. {hint}")
         for engine in self.engines:
             if engine.partition(" ")[0] not in vars(capi)["__pyx_capi__"] if isinstance(engine, str) else engine < 0:
                 raise ValueError(f"Erratum: {engine!r} is neither an engine's index nor the name of a cuDNN function.")

@@ -70,7 +70,7 @@ def _widened(node: Node, inputs: Sequence[Value]) -> Sequence[Value | None]:
     if node.op is attention.ATTENTION:
         return [attention.composed(attention.Operands.of(inputs, params["settings"]), params["settings"])]
     if node.op is attention.ATTENTION_BACKWARD:
-        return attention.composed_backward(inputs, params["settings"])
+        return attention.composed_backward(inputs, params["settings"], reads_result=True)
     if node.op is norm_relu.NORM_RELU:
         return norm_relu.composed(*inputs, **params)[:-1]
     if node.op is norm_relu.NORM_RELU_BACKWARD:

@@ -149,12 +149,19 @@ def _separate(values: Sequence[Value]) -> list[Value]:
     return [RESHAPE(value, shape=value.shape) for value in values]
 
 
-def composed_backward(inputs: Sequence[Value], settings: Settings) -> list[Value]:
-    """The results of ATTENTION_BACKWARD, from its operands and its cotangent alone."""
+def composed_backward(inputs: Sequence[Value], settings: Settings, reads_result: bool = False) -> list[Value]:
+    """The results of ATTENTION_BACKWARD, from its operands and its cotangent alone.
+
+    With `reads_result` it inherits the rounding of the forward result, as the fused engines do.
+    """
     x = Operands.of(_separate(inputs), settings)
     if x.bias is not None:
         x = x._replace(bias=_separate([broadcast_to(x.bias, x.scores_shape)])[0])
-    return [cast(each, x.q.dtype) for each in backward([composed(x, settings)], [inputs[-1]], x.differentiable)]
+    results, cotangents = [composed(x, settings)], [inputs[-1]]
+    if reads_result:
+        results.append(_scores(x, settings)[0])
+        cotangents.append(softmax(results[1], 3) * reduce("sum", inputs[-1] * (results[0] - inputs[-3]), [3]))
+    return [cast(each, x.q.dtype) for each in backward(results, cotangents, x.differentiable)]
 
 
 @ATTENTION.gradient

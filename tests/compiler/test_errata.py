@@ -79,7 +79,7 @@ def test_a_function_that_has_run_takes_another_route():
 
     fused, arrays = dnn.fuse(block, autotune=True), (X.on_gpu(), W.on_gpu())
     fused(*arrays)
-    before = {(step.operations[0], step.engine) for step in fused.compile(*arrays).steps}
+    before = {(step.operations[0], step.engine) for step in fused.compile(*arrays).steps if step.title != "copy"}
     for operation, engine in before:
         dnn.errata.add("it is wrong", operation, engines=engine)
     assert before.isdisjoint((step.operations[0], step.engine) for step in fused.compile(*arrays).steps)

@@ -14,7 +14,7 @@ import cudnn_cy as dnn
 from cudnn_cy import layers
 from cudnn_cy._compiler import unfused
 from cudnn_cy._compiler.lowering import pointwise
-from cudnn_cy._ir import leaves
+from cudnn_cy._ir import attention, leaves
 from cudnn_cy._ir.graph import ancestors
 
 
@@ -204,3 +204,21 @@ def test_large_values_and_thresholds_hide_no_fault():
     above = x.values > y.values
     assert fault_in_the_interpreter(dnn.gt, above, x, y) is None
     assert fault_in_the_interpreter(dnn.gt, above ^ (np.arange(256) == 7)[:, None], x, y)
+
+
+def test_the_gradient_of_attention_may_inherit_the_rounding_of_its_result():
+    """Where one key has all the weight, that rounding is all that the gradient of a query consists of."""
+    rng = np.random.default_rng(0)
+    q, dy = (rng.standard_normal((2, 4, 32, 32)) * 2 for _ in range(2))
+    scores = q @ q.swapaxes(2, 3) / 4
+    weights = np.exp(scores - scores.max(3, keepdims=True))
+    weights /= weights.sum(3, keepdims=True)
+    y = array(weights @ q, "bfloat16").values
+    dscores = weights * (dy @ q.swapaxes(2, 3) - (dy * y).sum(3, keepdims=True))
+
+    arrays = [q, q, q, y, q[..., :1], dy]
+    operands = [leaves.input_array(x.shape, "bfloat16") for x in arrays]
+    dq = attention.ATTENTION_BACKWARD(*operands, settings=attention.Settings(1 / 4))
+    program, _ = unfused.reference([dq.node], operands, [dq])
+    (result,) = interpreter.evaluate(program.outputs, dict(zip(program.inputs, [*arrays, 0.0], strict=True)))
+    np.testing.assert_allclose(result, dscores @ q / 4, atol=1e-9)
