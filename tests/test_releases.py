@@ -109,6 +109,7 @@ def test_every_other_release_on_this_machine_computes_the_same(other_releases):
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 def test_they_get_a_large_3d_convolution_right(other_releases):
     """Left to itself, cuDNN 9.14 gets the far end of this one wrong."""
     code = """

@@ -119,6 +119,7 @@ def test_a_dimension_above_65535():
         assert_agrees(call, *arrays, slack=4)
 
 
+@pytest.mark.alone
 @apart("torch")
 def test_convolutions_above_two_to_the_31():
     x, w = (torch().ones(shape, dtype=torch().half, device="cuda") for shape in ((1, 514, 2048, 2048), (1, 514, 3, 3)))

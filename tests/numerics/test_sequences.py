@@ -136,7 +136,7 @@ def test_ctc_loss(handle, normal, labels_on):
     scores = normal((7, 3, 5))
     desc, algo = b.CTCLossDescriptor(), b.CTCLossAlgo.DETERMINISTIC
     b.set_ctc_loss_descriptor_v9(
-        desc, b.DataType.FLOAT, b.LossNormalizationMode.SOFTMAX, b.CTCGradMode.ZERO_OOB_GRADIENTS, 3
+        desc, b.DataType.FLOAT, b.LossNormalizationMode.SOFTMAX, b.CTCGradMode.ZERO_OOB_GRADIENTS, 8
     )
     x, dx, costs = tensor(scores), tensor(nans(scores)), asarray(nans(scores, 3))
     targets = ([symbol for label in labels for symbol in label], [len(label) for label in labels], lengths)

@@ -20,6 +20,7 @@ from cudnn_cy._ir.views import cat, narrow, reshape
 from cudnn_cy._runtime import layer_steps
 
 _LONGEST = 255  # labels of one sequence, for the deterministic algorithm
+_LEAST_DECLARED = 8  # told of fewer than five labels, cuDNN writes beyond the shared memory that it takes
 _FLOOR = -80.0  # of a log probability: cuDNN takes its exponential, and gives inf and NaN if that underflows
 
 
@@ -76,7 +77,8 @@ def _packed(schedule: Schedule, group: Group) -> None:
         raise Refused("its fixed-function call takes arrays of fewer than 2**31 elements")
     scores, loss = b.TensorDescriptor(), b.CTCLossDescriptor()
     scores.set_nd(b.DataType.FLOAT, shape, places.dense_strides(shape))
-    loss.set_v8(b.DataType.FLOAT, b.LossNormalizationMode.SOFTMAX, fixed.PROPAGATE_NAN, node.params["longest"])
+    longest = max(node.params["longest"], _LEAST_DECLARED)
+    loss.set_v8(b.DataType.FLOAT, b.LossNormalizationMode.SOFTMAX, fixed.PROPAGATE_NAN, longest)
     workspace = 0  # only a handle can tell
     if handle := schedule.target.graph_attributes().get("handle"):
         try:
