@@ -37,13 +37,21 @@ def test_every_public_name_is_in_the_reference():
     assert {*dnn.__all__, *dnn.layers.__all__, *members, "autograd"} - documented == set()
 
 
-@pytest.mark.parametrize("name", ["migrating.md", "pipelines.md", "reference.md"])
+@pytest.mark.parametrize("name", ["migrating.md", "pipelines.md", "reference.md", "verifying.md"])
 def test_the_names_that_a_page_mentions_exist(name):
     roots = {"dnn": dnn, "b": dnn.bindings}
     mentioned = re.findall(r"`(dnn|b)\.([\w.]+)", (ROOT / "docs" / name).read_text())
     assert mentioned
     for root, path in mentioned:
         functools.reduce(getattr, path.split("."), roots[root])
+
+
+def test_the_tests_that_hold_the_guarantees_exist():
+    named = re.findall(r"`([\w/]*test_\w+\.py)?(?:::)?(test_\w+)?`", (ROOT / "docs/guarantees.md").read_text())
+    assert len(named) > 45
+    for path, test in filter(any, named):
+        source = "".join(file.read_text() for file in (ROOT / "tests").glob(path or "faults/*.py"))
+        assert (f"def {test}(" if test else "def test_") in source, (path, test)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
