@@ -80,6 +80,8 @@ class Choice:
         self.built: Built | None = None
         self.is_tuned = False
         self.failure = ""
+        self.passed_over: list[int] = []  # those of `avoided` that the heuristics would have preferred
+        self._met: set[int] = set()
         self._lock = threading.RLock()
         self._objections: list[str] = []
         self._taken = 0
@@ -118,6 +120,7 @@ class Choice:
         if candidate.config is None or not (is_tuned or candidate.compiled_at_run_time):
             return
         record = {"index": candidate.index, "identity": candidate.identity, "is_tuned": is_tuned, "plan": None}
+        record["passed_over"] = self.passed_over
         if candidate.compiled_at_run_time:
             with contextlib.suppress(b.CudnnError):  # not every engine can be written out
                 record["plan"] = built.plan.json_representation
@@ -143,6 +146,7 @@ class Choice:
             found = _cheapest_launch_first(found)
         candidate = next(itertools.islice(found, self._taken, None), None)
         self._taken += 1
+        self.passed_over = sorted(self._met)
         return candidate
 
     def _restore(self) -> bool:
@@ -155,6 +159,7 @@ class Choice:
             self.candidate = self.built.candidate if self.built else None
         else:
             self.candidate = next((c for c in self._search(_TUNING_MODES) if c.identity == record["identity"]), None)
+        self.passed_over = record.get("passed_over", [])
         self.is_tuned = record["is_tuned"] and self.candidate is not None
         return self.candidate is not None
 
@@ -240,6 +245,7 @@ class Choice:
         is_matmul = any(operation.kind == "OperationMatmul" for operation in self.graph)
         rounds = is_matmul or Note.DOWN_CONVERT_INPUTS in notes or Note.TENSOR_CORE in notes
         if candidate.index in self.avoided:
+            self._met.add(candidate.index)
             self._objections.append(f"engine {candidate.index} is among the errata")
         elif rounds and not self.policy.allow_tf32 and _multiplies_float32(self.graph):
             self._objections.append("some engines would round float32 operands, and allow_tf32 is off")

@@ -32,7 +32,7 @@ class Step:
     dtypes: frozenset[str]  # that it computes in
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    reasons: tuple[str, ...]  # why it is not fused with the steps that it reads
+    reasons: tuple[str, ...]  # why it is not fused with the steps that it reads, and which errata changed its engine
 
     __module__ = "cudnn_cy"
 

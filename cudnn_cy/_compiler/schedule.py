@@ -169,7 +169,7 @@ class Schedule:
             reads=reads, writes=builder.written, choice=choice, bound=builder.bound, specialized=specialized, **fields
         )
         call.scratch.size = choice.workspace
-        call.reasons += [f"engine {engine} is avoided: {reason}" for engine, reason in avoided.items()]
+        call.reasons += [f"engine {engine} is avoided: {avoided[engine]}" for engine in choice.passed_over]
         self.add(call, nodes, results)
 
     def fixed(self, nodes: Sequence[Node], results: Mapping[Value, Place], workspace: int = 0, **fields: Any) -> None:

@@ -57,6 +57,12 @@ def test_an_engine_is_avoided_where_the_conditions_hold(conditions, applies):
 
 
 @pytest.mark.planning
+def test_an_erratum_that_changes_nothing_is_not_mentioned():
+    dnn.errata.add("it is wrong", "conv", engines=9999)
+    assert "it is wrong" not in plan(dnn.conv2d, X, W).explain()
+
+
+@pytest.mark.planning
 def test_without_any_engine_the_error_gives_the_reason():
     dnn.errata.add("all are wrong", "conv")
     with pytest.raises(dnn.NotSupportedError, match="all are wrong"):
