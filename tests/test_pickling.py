@@ -212,6 +212,14 @@ class Scaled(layers.Layer):
         return x * self.weight * self.factor
 
 
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, again])
+def test_the_format_number_displaces_no_attribute(duplicate):
+    layer = Scaled()
+    layer._format = layer.format = "nhwc"
+    assert vars(duplicate(layer)).keys() == vars(layer).keys()
+    assert duplicate(layer)._format == "nhwc"
+
+
 def test_functions_go_by_their_public_names():
     functions = [getattr(dnn, name) for name in dnn.__all__ if not name.endswith("Error")]
     assert all(again(function) is function for function in functions)
@@ -272,7 +280,7 @@ def test_what_cannot_be_read_says_why():
     with pytest.raises(ValueError, match=r"format 2.*Upgrade"):
         dnn.rebuild(description | {"format": 2})
     with pytest.raises(ValueError, match=r"format 2.*Upgrade"):
-        layers.ReLU().__setstate__(layers.ReLU().__getstate__() | {"_format": 2})
+        layers.ReLU().__setstate__(layers.ReLU().__getstate__() | {".format": 2})
     with pytest.raises(ValueError, match="damaged"):
         dnn.rebuild(description | {"recording": {}})
     nodes = description["recording"]["program"]["nodes"]

@@ -24,6 +24,8 @@ from cudnn_cy._tracing.vjp import vjp
 from cudnn_cy.layers import _summary
 from cudnn_cy.layers._stored import Stored, clock, owned_copy
 
+_FORMAT_KEY = ".format"  # in a pickled state; no identifier, so that it is no attribute of a subclass
+
 
 @dataclasses.dataclass
 class _Survey:
@@ -164,11 +166,11 @@ class Layer:
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name not in ("_surveys", "_version")}
-        return state | {"_format": pickling.FORMAT}
+        return state | {_FORMAT_KEY: pickling.FORMAT}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
-        pickling.check_format(state.pop("_format", 1), type(self).__name__)  # the first release wrote none
+        pickling.check_format(state.pop(_FORMAT_KEY, 1), type(self).__name__)  # the first release wrote none
         vars(self).update(state, _surveys={}, _version=clock.tick())
         vars(self).update({name: dict(state[name]) for name in ("_arrays", "_trainable", "_children")})
 
