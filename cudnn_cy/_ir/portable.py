@@ -10,6 +10,7 @@ from cudnn_cy._core import pickling
 from cudnn_cy._ir import attention, leaves, linear, pooling, recurrent
 from cudnn_cy._ir.graph import PRIMITIVES, Node, Program, Value, ancestors
 
+_VALUE_LISTS = ("inputs", "outputs", "scalars", "effects")  # the fields of a Program that hold values alone
 # The parameters that are records, by name.
 _RECORDS: dict[str, Any] = {
     "geometry": linear.Geometry,
@@ -28,13 +29,9 @@ def describe(program: Program) -> dict[str, Any]:
         nodes.append((node.op.name, [numbers[value] for value in node.inputs], params, _types(node)))
         for value in node.outputs:
             numbers[value] = len(numbers)
-    lists = {"inputs": program.inputs, "outputs": program.outputs, "scalars": program.scalars}
     return {
         "nodes": nodes,
-        **{
-            name: [numbers[value] for value in values]
-            for name, values in (lists | {"effects": program.effects}).items()
-        },
+        **{name: [numbers[value] for value in getattr(program, name)] for name in _VALUE_LISTS},
         "stores": [(slot, numbers[value]) for slot, value in program.stores],
         "any_layout": sorted(program.any_layout),
     }
@@ -53,9 +50,8 @@ def restore(description: pickling.Description) -> Program:
         if _types(node) != types:
             raise ValueError(f"The pickle is damaged: its {node!r} should give {types}, but gives {_types(node)}.")
         values += node.outputs
-    lists = ("inputs", "outputs", "scalars", "effects")
     return Program(
-        **{name: tuple(values[index] for index in description[name]) for name in lists},
+        **{name: tuple(values[index] for index in description[name]) for name in _VALUE_LISTS},
         stores=tuple((slot, values[index]) for slot, index in description["stores"]),
         any_layout=frozenset(description["any_layout"]),
     )
