@@ -16,8 +16,7 @@ from pathlib import Path
 from types import ModuleType
 
 import cudnn_cy
-from cudnn_cy import bindings as b
-from cudnn_cy._core import driver
+from cudnn_cy._core import driver, loader
 
 HERE = Path(__file__).parent
 
@@ -53,8 +52,7 @@ def load_cython(name: str) -> ModuleType:
 
 def machine() -> str:
     """The current GPU, and the versions of cuDNN and Python."""
-    version = b.get_version()
-    cudnn = f"{version // 10000}.{version // 100 % 100}.{version % 100}"
+    cudnn = loader.load().version_text
     return f"{driver.device_name(driver.current_device())}, cuDNN {cudnn}, Python {sys.version.split()[0]}"
 
 

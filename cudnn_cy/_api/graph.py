@@ -82,7 +82,8 @@ class Graph:
 
     def _own_state(self) -> dict[str, Any]:
         """What a subclass has added."""
-        return {name: value for name, value in vars(self).items() if name not in vars(Graph())}
+        ours = vars(Graph())
+        return {name: value for name, value in vars(self).items() if name not in ours}
 
     def _closed_slots(self, count: int) -> tuple[int, ...]:
         return tuple(slot for slot in range(count) if slot not in self._operands)

@@ -16,6 +16,7 @@ from cudnn_cy._compiler.calls import BackendCall, Call
 from cudnn_cy._compiler.engines import Built, Candidate
 from cudnn_cy._compiler.places import Place
 from cudnn_cy._core import dtypes, host
+from cudnn_cy._core.shapes import reach_back
 from cudnn_cy._runtime import steps
 from cudnn_cy._runtime.building import Allocation, Workshop
 from cudnn_cy._runtime.executable import Executable
@@ -52,8 +53,7 @@ class Scratch:
         self.addresses = []
         start = self._memory.ptr
         for place, size, number in zip(places, sizes, self._numbers, strict=True):
-            below = sum((n - 1) * -stride for n, stride in zip(place.shape, place.strides, strict=True) if stride < 0)
-            address = start + below * dtypes.itemsize(place.dtype)
+            address = start + reach_back(place.shape, place.strides) * dtypes.itemsize(place.dtype)
             self.addresses.append(address + (place.alignment - address) % 16 if number is None else number.ctypes.data)
             workshop.tile(start, size, _sample(place.dtype))
             start += size

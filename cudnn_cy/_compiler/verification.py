@@ -21,8 +21,9 @@ from cudnn_cy._compiler.policy import Policy
 from cudnn_cy._compiler.scalars import Derive
 from cudnn_cy._compiler.target import Target
 from cudnn_cy._compiler.unfused import Array
-from cudnn_cy._core import driver, dtypes, host
+from cudnn_cy._core import driver, dtypes, host, loader
 from cudnn_cy._core.errors import VerificationError
+from cudnn_cy._core.shapes import reach_back
 from cudnn_cy._ir import pooling, recurrent, sampling
 from cudnn_cy._ir.graph import Program, Value
 from cudnn_cy._runtime.building import Allocation, Workshop
@@ -165,7 +166,7 @@ class _Run:
         storage = host.storage_dtype(place.dtype)
         strides = [stride * storage.itemsize for stride in place.strides]
         if place.size:
-            below = sum((size - 1) * -stride for size, stride in zip(place.shape, strides, strict=True) if stride < 0)
+            below = reach_back(place.shape, strides)
             content = self.workshop.download(address + place.byte_offset - below, place.span * storage.itemsize)
             array: Array = np.ndarray(place.shape, storage, content, below, strides)
         else:
@@ -181,8 +182,7 @@ def _may_move(call: Call, operand: Value) -> bool:
 
 
 def _error(name: str, call: Call, target: Target, fault: str) -> VerificationError:
-    version, (major, minor) = b.get_version(), target.capability
-    release = f"{version // 10000}.{version // 100 % 100}.{version % 100}"
+    release, (major, minor) = loader.load().version_text, target.capability
     node = call.nodes[0]
     engine = f"engine {call.engine}" if call.kind == "backend" else call.engine
     conditions = f"engines=[{call.engine!r}], cudnn={release!r}, gpus=['{major}.{minor}']"

@@ -24,6 +24,11 @@ def check_limits(caller: str, shape: tuple[int, ...]) -> None:
         raise ValueError(f"{caller}: the shape {shape} has more than 2**48 elements.")
 
 
+def reach_back(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How far negative strides lead below the first element, in the unit of the strides."""
+    return sum((size - 1) * -stride for size, stride in zip(shape, strides, strict=True) if stride < 0)
+
+
 def channels_last(rank: int) -> tuple[int, ...]:
     return (0, *range(2, rank), 1)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from cudnn_cy._compiler.policy import Policy
 from cudnn_cy._core import dtypes, pickling, views
+from cudnn_cy._core.shapes import reach_back
 from cudnn_cy._ir import portable
 from cudnn_cy._tracing.dispatch import Ref
 from cudnn_cy._tracing.recording import Recording
@@ -59,9 +60,8 @@ def _span(view: Mapping[str, Any]) -> range:
     if 0 in view["shape"]:
         return range(0)
     width = dtypes.itemsize(view["dtype"])
-    reaches = [(size - 1) * stride * width for size, stride in zip(view["shape"], view["strides"], strict=True)]
-    low, high = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + width
-    return range(view["ptr"] + low, view["ptr"] + high)
+    below, above = (reach_back(view["shape"], [sign * stride for stride in view["strides"]]) for sign in (1, -1))
+    return range(view["ptr"] - below * width, view["ptr"] + (above + 1) * width)
 
 
 def describe_nest(nest: Any) -> tuple[Any, ...]:
