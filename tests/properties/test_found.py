@@ -107,3 +107,24 @@ def test_the_gradient_of_atan2_is_zero_at_the_origin(run):
 def test_a_lone_integer_wraps_to_the_dtype_of_the_array(run):
     total = run(lambda x, y: dnn.add(x, y, alpha=2), array([9, 200], "uint8"), array(-4, "int8"))
     check(total, np.array([1, 192]), "uint8")
+
+
+PRODUCTS = {
+    "linear": dnn.linear,
+    "convolution": lambda x, w, bias: dnn.conv1d(x[None].mT, w[:, :, None], bias),
+}
+
+
+@pytest.mark.parametrize("activation", [dnn.relu, dnn.gelu, lambda y: dnn.gelu(y, "tanh"), dnn.silu, lambda y: y * 2])
+@pytest.mark.parametrize("with_bias", [False, True])
+@pytest.mark.parametrize("product", PRODUCTS)
+def test_an_activation_after_a_product_is_the_one_that_was_asked_for(run, product, activation, with_bias):
+    """cuBLASLt has epilogues of its own. The last rows' products are -inf, inf and NaN."""
+    x = np.zeros((67, 64))
+    x[:, 0] = [*np.linspace(-4, 4, 64), -np.inf, np.inf, np.nan]
+    x, w, bias = (array(values, "float16") for values in (x, np.ones((32, 64)), np.linspace(0, 0.1, 32)))
+
+    def function(x, w, bias):
+        return activation(PRODUCTS[product](x, w, bias if with_bias else None))
+
+    check(run(function, x, w, bias), interpret(function, x, w, bias).values, "float16", tolerance=2e-3, floor=0.02)
