@@ -19,6 +19,11 @@ _serials = itertools.count()
 PRIMITIVES: dict[str, Primitive] = {}
 
 
+def next_serial() -> int:
+    """A number above the serial of every node so far, and below those to come."""
+    return next(_serials)
+
+
 class Primitive:
     """An operation that the compiler knows.
 
@@ -70,7 +75,7 @@ class Node:
             all(value.node.constant for value in inputs) if inputs else op.name in ("literal", "constant")
         )
         self.serial = next(_serials)  # inputs exist first, so this order is topological
-        self.outputs = tuple(Value(self, shape, dtype) for shape, dtype in op.shape_rule(*inputs, **params))
+        self.outputs = tuple([Value(self, shape, dtype) for shape, dtype in op.shape_rule(*inputs, **params)])
 
     @property
     def output(self) -> Value:

@@ -20,6 +20,8 @@ LOGICAL = {"logical_and", "logical_or", "logical_not"}
 
 
 def broadcast_shapes(shapes: Sequence[Shape], operation: str) -> Shape:
+    if len(distinct := set(shapes) - {()}) <= 1:
+        return distinct.pop() if distinct else ()
     result = []
     for axis in range(-max(map(len, shapes)), 0):
         sizes = {shape[axis] for shape in shapes if len(shape) >= -axis} - {1}

@@ -28,9 +28,11 @@ def promote(a: str, b: str) -> str:
 
 def result_type(operands: Sequence[Value]) -> str:
     """An array with dimensions outranks one without, and that a Python number, within one category."""
+    ranked: tuple[list[str], ...] = ([], [], [])
+    for value in operands:
+        ranked[2 if value.weak else 0 if value.shape else 1].append(value.dtype)
     result = None
-    for rank in (0, 1, 2):
-        found = [value.dtype for value in operands if (2 if value.weak else int(value.ndim == 0)) == rank]
+    for rank, found in enumerate(ranked):
         if found:
             dtype = reduce(promote, found)
             if result is None:

@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
+_NESTS = (tuple, list, dict, slice)
+
 
 def map_named(function: Callable[[Any, str], Any], nest: Any, name: str) -> Any:
     """`nest` with `function(leaf, its name)` in place of each leaf. Names look like `weights['a'][0]`."""
     if isinstance(nest, tuple | list):
-        items = [map_named(function, item, f"{name}[{index}]") for index, item in enumerate(nest)]
-        if isinstance(nest, list):
-            return items
-        return type(nest)(*items) if hasattr(nest, "_fields") else tuple(items)
+        return _like(nest, [map_named(function, item, f"{name}[{index}]") for index, item in enumerate(nest)])
     if isinstance(nest, dict):
         return {key: map_named(function, item, f"{name}[{key!r}]") for key, item in nest.items()}
     if type(nest) is slice:
@@ -19,7 +18,20 @@ def map_named(function: Callable[[Any, str], Any], nest: Any, name: str) -> Any:
 
 
 def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
-    return map_named(lambda leaf, _: function(leaf), nest, "")
+    """As `map_named`, without the cost of the names."""
+    if not isinstance(nest, _NESTS):
+        return function(nest)
+    if isinstance(nest, dict):
+        return {key: map_leaves(function, item) for key, item in nest.items()}
+    if isinstance(nest, slice):
+        return slice(*map_leaves(function, (nest.start, nest.stop, nest.step)))
+    return _like(nest, [map_leaves(function, item) for item in nest])
+
+
+def _like(nest: Any, items: list[Any]) -> Any:
+    if isinstance(nest, list):
+        return items
+    return type(nest)(*items) if hasattr(nest, "_fields") else tuple(items)
 
 
 def leaves(nest: Any) -> list[Any]:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from cudnn_cy._ir.graph import Value
+from cudnn_cy._ir.graph import Value, next_serial
 from cudnn_cy._ir.views import RESHAPE
 from cudnn_cy._tracing import nests
 from cudnn_cy._tracing.floats import static
 from cudnn_cy._tracing.functions import Arguments, Keywords, TracedFunction
-from cudnn_cy._tracing.trace import Trace, Traced, new_tensor, next_serial
+from cudnn_cy._tracing.trace import Trace, Traced, new_tensor
 
 
 class Operation(TracedFunction):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import logging
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
@@ -26,6 +27,8 @@ from cudnn_cy._tracing.recording import Recording
 from cudnn_cy._tracing.signature import ACTIVE_TRACE, Identity, Symbol
 
 MAX_OPERATIONS = 1_000_000
+SUSPICIOUS_OPERATIONS = 20_000  # tracing up to the limit takes long, so a loop without end is pointed out before
+_UNROLLED = "A Python loop is unrolled when it is traced: fuse its body, and loop outside."
 
 
 class Traced(Symbol):
@@ -108,11 +111,6 @@ def _rebuilt_constant(description: pickling.Description) -> Traced:
     return new_tensor(leaves.constant(pickling.array_of(description["array"])), None)
 
 
-def next_serial() -> int:
-    """A number above the serial of every node so far, and below those to come."""
-    return leaves.literal(0).node.serial
-
-
 class Trace:
     def __init__(self, name: str) -> None:
         self.name = name
@@ -143,11 +141,11 @@ class Trace:
     def begin_operation(self) -> None:
         self.clock += 1
         self._operation_count += 1
+        if self._operation_count == SUSPICIOUS_OPERATIONS:
+            message = f"{self.name}: the graph has {SUSPICIOUS_OPERATIONS:,} operations, and grows. {_UNROLLED}"
+            logging.getLogger("cudnn_cy").warning(message)
         if self._operation_count > MAX_OPERATIONS:
-            raise ValueError(
-                f"{self.name}: a graph holds at most {MAX_OPERATIONS:,} operations. A Python loop is unrolled when it "
-                "is traced: fuse its body, and loop outside."
-            )
+            raise ValueError(f"{self.name}: a graph holds at most {MAX_OPERATIONS:,} operations. {_UNROLLED}")
 
     def input(self, shape: Shape, dtype: str, name: str) -> Traced:
         tensor = new_tensor(leaves.input_array(shape, dtype, name), self)

@@ -16,7 +16,7 @@ import numpy as np
 from cudnn_cy._core import dtypes, views
 from cudnn_cy._core.array import ArrayBase
 from cudnn_cy._ir.gradients import backward
-from cudnn_cy._ir.graph import Value, ancestors, substitute
+from cudnn_cy._ir.graph import Value, ancestors, next_serial, substitute
 from cudnn_cy._ir.leaves import CONSTANT, LITERAL, SCALAR, as_value, input_array
 from cudnn_cy._ir.pointwise import cast
 from cudnn_cy._ir.views import RESHAPE, VIEWS, broadcast_to, full
@@ -25,7 +25,7 @@ from cudnn_cy._tracing.dispatch import Method
 from cudnn_cy._tracing.functions import Arguments, Keywords, TracedFunction
 from cudnn_cy._tracing.recording import Recording
 from cudnn_cy._tracing.signature import SETTINGS, Identity
-from cudnn_cy._tracing.trace import Passed, Trace, Traced, active_trace, new_tensor, next_serial, trace_of
+from cudnn_cy._tracing.trace import Passed, Trace, Traced, active_trace, new_tensor, trace_of
 
 Pullback = Callable[..., tuple[Any, ...]]
 
