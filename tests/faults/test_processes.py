@@ -1,5 +1,6 @@
 """Threads, streams, captures, forks, exit and broken installations."""
 
+import ctypes
 import gc
 import os
 import threading
@@ -54,6 +55,25 @@ def test_host_memory_levels_off():
     assert (signatures.size(), compiled.size()) == (2048, 2048)
     assert handles.handle_count() <= 3
     assert sizes[-1] - sizes[24] < (sizes[20] - sizes[0]) / 10
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs glibc 2.33")
+@apart()
+def test_a_shape_leaves_nothing_outside_the_caches():
+    statistics = ctypes.CDLL(None).mallinfo2
+    statistics.restype = type("Counts", (ctypes.Structure,), {"_fields_": [("counts", ctypes.c_size_t * 10)]})
+    w = dnn.asarray(np.ones((1, 1, 1), np.float32))
+
+    def heap_after(lengths):
+        for length in lengths:
+            dnn.conv1d(dnn.empty((1, 1, length), "float32"), w)
+        signatures.clear(), compiled.clear(), gc.collect()
+        counts = statistics().counts
+        return counts[4] + counts[7]  # the bytes in use, in blocks of their own and in the heap
+
+    before = heap_after(range(2, 300))
+    assert heap_after(range(300, 800)) - before < 500 * 100
 
 
 @pytest.mark.gpu

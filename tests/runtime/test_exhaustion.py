@@ -82,3 +82,16 @@ def test_each_library_gets_what_another_has_cached():
     torch().empty(size, device="cuda")
     dnn.empty(size, "float32")
     assert dnn.relu(x[:1].expand(size))[-1] == x[0].relu()
+
+
+@pytest.mark.alone
+@apart("cupy")
+def test_so_does_cupy():
+    import cupy
+
+    x = cupy.full(1, 3, "float32")
+    size = memory.capacity()[0] * 2 // 3 // 4
+    cupy.empty(size, "float32")
+    assert cupy.get_default_memory_pool().free_bytes() >= 4 * size
+    dnn.empty(size, "float32")
+    assert dnn.relu(cupy.broadcast_to(x, size))[-1] == 3
