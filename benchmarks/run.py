@@ -16,7 +16,7 @@ from pathlib import Path
 import harness
 from comparison import Row
 
-PARTS = {"host": "host_time.rows", "cache": "second_process.rows"}
+PARTS = {"host": "host_time.rows", "cache": "second_process.rows", "sizes": "new_sizes.rows"}
 PARTS |= {name: f"gpu_time.{name}" for name in ("convolution", "pointwise", "norms", "attention", "algorithms")}
 PARTS |= {name: f"networks.{name}" for name in ("inference", "training")}
 

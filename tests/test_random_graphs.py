@@ -4,6 +4,8 @@ import pytest
 from support.random_graphs import RandomGraph
 from support.running import execute, interpret, mismatch, plan
 
+import cudnn_cy as dnn
+
 SEEDS = range(300)
 
 
@@ -48,3 +50,11 @@ def test_is_planned_without_the_generic_kernel(seed):
 def test_agrees_with_float64(seed):
     graph = RandomGraph(seed)
     assert_agrees(graph, execute(graph.function, *graph.inputs))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", SEEDS[::3])
+def test_agrees_for_varying_sizes_too(seed):
+    graph = RandomGraph(seed)
+    with dnn.options(dynamic=True):
+        assert_agrees(graph, execute(graph.function, *graph.inputs))

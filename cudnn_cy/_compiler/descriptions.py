@@ -130,16 +130,6 @@ class Builder:
         )
 
 
-def topology(value: Any) -> Any:
-    """A graph without its sizes: of each tensor it keeps which axes have size 1, and the order of the strides."""
-    if isinstance(value, Description) and value.kind == "Tensor":
-        shape, strides = value.get("dimensions"), value.get("strides")
-        order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
-        rest = tuple(item for item in value.attributes if item[0] not in ("dimensions", "strides"))
-        return tuple(size == 1 for size in shape), tuple(order), rest
-    return tuple(map(topology, value)) if isinstance(value, tuple) else value
-
-
 def summary(graph: Graph) -> str:
     """A few words by which a person can tell graphs apart."""
     names = [op.get("pw_descriptor").get("mode").name if op.get("pw_descriptor") else op.kind for op in graph]

@@ -8,21 +8,21 @@ import json
 import math
 import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from cudnn_cy import bindings as b
-from cudnn_cy._compiler import cache, descriptions, disk, versions
+from cudnn_cy._compiler import cache, descriptions, disk, sharing, versions
 from cudnn_cy._compiler.descriptions import Description, Graph, Refused
 from cudnn_cy._compiler.policy import Policy
+from cudnn_cy._compiler.sharing import PRODUCTS
 from cudnn_cy._compiler.target import Target
 from cudnn_cy._runtime import exhaustion
 from cudnn_cy._runtime.steps import PlanLock
 
 Note = b.BackendNumericalNote
-_PRODUCTS = ("OperationConvolution", "OperationMatmul")
 # These lose digits that the dtype has, or spread one NaN over a whole image.
 _INEXACT = {Note.REDUCED_PRECISION_REDUCTION, Note.FFT, Note.WINOGRAD_TILE_6x6, Note.WINOGRAD_TILE_13x13}
 _TUNING_MODES = (b.BackendHeurMode.A, b.BackendHeurMode.B, b.BackendHeurMode.FALLBACK)
@@ -68,7 +68,7 @@ class Built(NamedTuple):
 
 class _Described(NamedTuple):
     operations: b.backend.OperationGraph
-    kernels: b.backend.KernelCache | None
+    is_shared: bool  # its plans go through the kernel cache
 
 
 class Choice:
@@ -106,9 +106,12 @@ class Choice:
     def attempt(self, candidate: Candidate) -> Built | None:
         if self.built and self.built.candidate.identity == candidate.identity:
             return self.built
-        kernels = self._described.kernels
-        shared = {"kernel_cache": kernels} if kernels else {}
-        return self._finalized(candidate, engine_config=candidate.config, **shared)
+        source: dict[str, Any] = {"engine_config": candidate.config}
+        operations, is_shared = self._described
+        if is_shared:
+            with contextlib.suppress(b.CudnnError):
+                source["kernel_cache"] = sharing.kernel_cache(self.graph, operations, candidate.identity, self.target)
+        return self._finalized(candidate, **source)
 
     def adopt(self, built: Built, is_tuned: bool = False) -> None:
         """Makes `built` the choice, and keeps on disk what was slow to come by."""
@@ -194,8 +197,10 @@ class Choice:
             return
         forced = self.policy.engine if type(self.policy.engine) is int and _is_product(self.graph) else None
         for mode in modes:
-            for config in self._suggestions(operations, mode):
-                candidate = Candidate.of(config)
+            suggested: Iterable[Candidate] = map(Candidate.of, self._suggestions(operations, mode))
+            if self._compiles_too_often:
+                suggested = sorted(suggested, key=lambda candidate: candidate.compiled_at_run_time)
+            for candidate in suggested:
                 if forced in (None, candidate.index) and self._allowed(candidate, forced is not None):
                     yield candidate
         if forced is not None:
@@ -210,16 +215,27 @@ class Choice:
     @cached_property
     def _described(self) -> _Described:
         attributes = self.target.graph_attributes()
+        own = descriptions.build(self.graph, **attributes)
         # A kernel for one size is a few percent faster, which is what autotuning is asked for.
-        may_share = self.target.device is not None and not self.policy.autotune and versions.has(versions.KERNEL_CACHE)
-        if may_share and _shares_kernels(self.graph):
+        may_share = self.target.device is not None and (self.policy.dynamic or not self.policy.autotune)
+        if may_share and sharing.is_shared(self.graph):
             with contextlib.suppress(b.CudnnError):
                 shared = descriptions.build(self.graph, is_dynamic_shape_enabled=True, **attributes)
-                if self._suggestions(shared, b.BackendHeurMode.A):
-                    key = ("kernels", descriptions.topology(self.graph), self.target)
-                    kernels = cache.cached(key, lambda: b.backend.KernelCache(operation_graph=shared).finalize())
-                    return _Described(shared, kernels)
-        return _Described(descriptions.build(self.graph, **attributes), None)
+                # Only some engines take part, and the best of those may be twice as slow as the best of all.
+                if (best := self._best_engine(shared)) is not None and best == self._best_engine(own):
+                    return _Described(shared, True)
+        return _Described(own, False)
+
+    def _best_engine(self, operations: b.backend.OperationGraph) -> int | None:
+        indices = (config.engine.global_index for config in self._suggestions(operations, b.BackendHeurMode.A))
+        return next((index for index in indices if index not in self.avoided), None)
+
+    @cached_property
+    def _compiles_too_often(self) -> bool:
+        """Whether sizes are going to vary, and an engine that compiles would do so for each."""
+        if not self.policy.dynamic:
+            return False
+        return not (sharing.is_shared(self.graph) if self.target.device is None else self._described.is_shared)
 
     def _suggestions(
         self, operations: b.backend.OperationGraph, mode: b.BackendHeurMode
@@ -244,6 +260,7 @@ class Choice:
         # The matmul engine that calls cuBLASLt uses TF32 and has no note that says so.
         is_matmul = any(operation.kind == "OperationMatmul" for operation in self.graph)
         rounds = is_matmul or Note.DOWN_CONVERT_INPUTS in notes or Note.TENSOR_CORE in notes
+        is_wasteful = candidate.compiled_at_run_time and self._compiles_too_often
         if candidate.index in self.avoided:
             self._met.add(candidate.index)
             self._objections.append(f"engine {candidate.index} is among the errata")
@@ -253,6 +270,8 @@ class Choice:
             self._objections.append("some engines are not deterministic")
         elif notes & _INEXACT and not forced:
             self._objections.append("some engines are less exact than the dtype")
+        elif is_wasteful and not forced and not sharing.is_worth_compiling(self.graph):
+            self._objections.append("some engines compile for each size, and dynamic is on")
         else:
             return self._fits(candidate.workspace)
         return False
@@ -300,30 +319,15 @@ def _cheapest_launch_first(candidates: Iterator[Candidate]) -> Iterator[Candidat
     yield from candidates
 
 
-def _shares_kernels(graph: Graph) -> bool:
-    """Whether cuDNN's kernel cache may serve this graph in other sizes too.
-
-    Attention is accepted and then computed wrongly, and the pointwise engine refuses to take part.
-    """
-    first = graph[0]
-    if first.kind == "OperationNormForward":
-        return len(graph) == 1 and first.get("mode").name in ("LAYER_NORM", "RMS_NORM")
-    if first.kind != "OperationMatmul" or any(operation.kind != "OperationPointwise" for operation in graph[1:]):
-        return False
-    batch, _, depth = first.get("adesc").get("dimensions")
-    is_regular = batch == 1 and depth % 16 == 0 and first.get("cdesc").get("dimensions")[-1] % 16 == 0
-    return len(graph) > 1 and is_regular and first.get("adesc").get("strides")[-1] == 1
-
-
 def _is_product(graph: Graph) -> bool:
-    return any(operation.kind.startswith(_PRODUCTS) for operation in graph)
+    return any(operation.kind.startswith(PRODUCTS) for operation in graph)
 
 
 def _multiplies_float32(graph: Graph) -> bool:
     operands = {"Forward": "x", "BackwardData": "dy", "BackwardFilter": "x", "": "adesc"}
     for operation in graph:
-        if operation.kind.startswith(_PRODUCTS):
-            direction = operation.kind.removeprefix(_PRODUCTS[0]).removeprefix(_PRODUCTS[1])
+        if operation.kind.startswith(PRODUCTS):
+            direction = operation.kind.removeprefix(PRODUCTS[0]).removeprefix(PRODUCTS[1])
             tensor: Description = operation.get(operands[direction])
             return bool(tensor.get("data_type") == b.DataType.FLOAT)
     return False

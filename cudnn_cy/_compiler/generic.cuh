@@ -1,4 +1,4 @@
-// The frame of the generic elementwise kernel. generic.py defines RANK, OPERANDS and INDEX, and fills in the loop.
+// The frame of the generic elementwise kernel. generic.py defines the names in capitals, and fills in the loop.
 
 struct Half { unsigned short bits; };
 struct BFloat16 { unsigned short bits; };
@@ -101,6 +101,7 @@ template <class T> __device__ T pow(T x, T y) {
 struct Arguments {
     char* data[OPERANDS];
     long long count, sizes[RANK], strides[OPERANDS][RANK];
+    unsigned long long numbers[NUMBERS];
 };
 
 __device__ INDEX offset(const INDEX (&at)[RANK], const long long (&strides)[RANK]) {

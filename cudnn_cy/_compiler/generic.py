@@ -16,6 +16,7 @@ from cudnn_cy._ir.graph import Node, Shape, Value
 
 THREADS = 256
 MAX_BLOCKS = 1 << 16
+MAX_NUMBERS = 32  # what the largest group leaves of a kernel's arguments
 _PRELUDE = (files("cudnn_cy") / "_compiler" / "generic.cuh").read_text()
 
 _TYPES = {"float64": "double", "float32": "float", "bool": "bool", "int64": "long long", "int32": "int"}
@@ -31,21 +32,27 @@ def _register(dtype: str) -> str:
     return _TYPES[promotion.accumulator(dtype)]
 
 
-def _number(value: float) -> str:
-    if isinstance(value, float):
-        return f"__longlong_as_double({struct.unpack('Q', struct.pack('d', value))[0]}ULL)"
-    return f"(long long){value % 2**64}ULL"
-
-
 class _Kernel:
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, dynamic: bool = False) -> None:
         self.shape = shape
+        self.dynamic = dynamic
+        self.numbers: list[int] = []  # the bits of those that are arguments
         self.operands: list[Place] = []
         self.lines: list[str] = []
 
+    def number(self, value: float) -> str:
+        """Where sizes vary it is an argument, since it may be a count of elements."""
+        is_real = isinstance(value, float)
+        bits = struct.unpack("Q", struct.pack("d", value))[0] if is_real else int(value) % 2**64
+        word = f"{bits}ULL"
+        if self.dynamic and len(self.numbers) < MAX_NUMBERS:
+            word = f"p.numbers[{len(self.numbers)}]"
+            self.numbers.append(bits)
+        return f"__longlong_as_double({word})" if is_real else f"(long long){word}"
+
     def load(self, place: Place) -> str:
         if place.buffer.kind == "literal":
-            return f"({_register(place.dtype)}){_number(place.buffer.data)}"
+            return f"({_register(place.dtype)}){self.number(place.buffer.data)}"
         if place.buffer.on_host:
             self.operands.append(place.broadcast(self.shape)._replace(dtype="float64"))
             return f"__longlong_as_double((long long)p.data[{len(self.operands) - 1}])"
@@ -68,7 +75,13 @@ class _Kernel:
         sizes, strides = sizes or [1], [row or [0] for row in strides]
         count = math.prod(sizes)
         is_small = max(count, *(place.span for place in self.operands)) < 2**30
-        defines = {"RANK": len(sizes), "OPERANDS": len(self.operands), "INDEX": "int" if is_small else "long long"}
+        numbers = self.numbers or [0]
+        defines = {
+            "RANK": len(sizes),
+            "OPERANDS": len(self.operands),
+            "NUMBERS": len(numbers),
+            "INDEX": "int" if is_small else "long long",
+        }
         source = "".join(f"#define {name} {value}\n" for name, value in defines.items())
         words = [count, *sizes, *(stride for row in strides for stride in row)]
         return KernelCall(
@@ -77,7 +90,7 @@ class _Kernel:
             elementwise=reads,
             source=source + _PRELUDE.replace("BODY", "\n        ".join(self.lines)),
             operands=self.operands,
-            constants=struct.pack(f"{len(words)}q", *words),
+            constants=struct.pack(f"{len(words)}q{len(numbers)}Q", *words, *numbers),
             blocks=min(-(-count // THREADS), MAX_BLOCKS),
             threads=THREADS,
         )
@@ -94,18 +107,20 @@ def copy(source: Place, target: Place) -> KernelCall:
 
 
 def elementwise(
-    nodes: Sequence[Node], operands: Mapping[Value, Place], results: Mapping[Value, Place], order: Order
+    nodes: Sequence[Node], operands: Mapping[Value, Place], results: Mapping[Value, Place], order: Order, dynamic: bool
 ) -> KernelCall:
-    kernel = _Kernel(nodes[-1].output.shape)
+    kernel = _Kernel(nodes[-1].output.shape, dynamic)
     names = {value: kernel.load(place) for value, place in operands.items()}
     for node in nodes:
-        names[node.output] = kernel.define(node.output.dtype, _expression(node, [names[x] for x in node.inputs]))
+        names[node.output] = kernel.define(
+            node.output.dtype, _expression(kernel, node, [names[x] for x in node.inputs])
+        )
     for value, place in results.items():
         kernel.store(place, names[value])
     return kernel.call(order, list(operands.values()), list(results.values()))
 
 
-def _expression(node: Node, operands: list[str]) -> str:
+def _expression(kernel: _Kernel, node: Node, operands: list[str]) -> str:
     mode, compute = node.name, _register(node.params["compute"])
     if mode == "cast":
         return f"widen(narrow<{_TYPES[node.output.dtype]}>({operands[0]}))"
@@ -113,5 +128,5 @@ def _expression(node: Node, operands: list[str]) -> str:
     if mode == "where":
         arguments[0] = operands[0]
     if "factor" in node.params:
-        arguments.append(f"({compute}){_number(node.params['factor'])}")
+        arguments.append(f"({compute}){kernel.number(node.params['factor'])}")
     return _FORMS[mode].format(*arguments) if mode in _FORMS else f"op::{mode}({', '.join(arguments)})"

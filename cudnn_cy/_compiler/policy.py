@@ -13,6 +13,7 @@ class Policy:
     deterministic: bool = False
     autotune: bool = False
     verify: bool = False
+    dynamic: bool = False
     workspace_limit: int | None = None  # bytes, for each step
     # Of every convolution and matmul: a backend engine's global index, or a fixed-function algorithm.
     engine: int | Algorithm | None = None

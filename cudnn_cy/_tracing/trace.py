@@ -389,6 +389,7 @@ def _restricted(policy: Policy, restrictions: list[dict[str, Any]]) -> Policy:
             deterministic=policy.deterministic or options.get("deterministic", False),
             autotune=policy.autotune or options.get("autotune", False),
             verify=policy.verify or options.get("verify", False),
+            dynamic=policy.dynamic or options.get("dynamic", False),
             workspace_limit=min(limits, default=None),
             engine=options.get("engine") if policy.engine is None else policy.engine,
         )

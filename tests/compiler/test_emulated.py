@@ -15,10 +15,10 @@ pytestmark = [pytest.mark.planning, pytest.mark.skipif(not shutil.which("g++"), 
 TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 
 
-def check(seed):
+def check(seed, dynamic=False):
     graph = ExactGraph(seed)
     strategy = Strategy(channels_last=True, padded_channels=True) if seed % 2 else None
-    emulator = Emulator(graph.program, graph.arrays, graph.memory, graph.floats, graph.overlaps, strategy)
+    emulator = Emulator(graph.program, graph.arrays, graph.memory, graph.floats, graph.overlaps, strategy, dynamic)
     results = emulator.run() + [numbers(graph.arrays[slot], y.dtype) for slot, y in graph.program.stores]
     for value, result in zip(graph.program.results, results, strict=True):
         expected, message = graph.known[value], f"of node {value.node.serial} in\n{graph}"
@@ -33,3 +33,8 @@ def check(seed):
 @pytest.mark.parametrize("seed", range(100))
 def test_random_programs(seed):
     check(seed)
+
+
+@pytest.mark.parametrize("seed", range(100, 130))
+def test_random_programs_for_varying_sizes(seed):
+    check(seed, dynamic=True)

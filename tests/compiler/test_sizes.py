@@ -1,4 +1,4 @@
-"""Sizes at which an engine's launch would fail, and one graph in many sizes through cuDNN's kernel cache."""
+"""Sizes at which an engine's launch would fail, or at which the compiler takes another route."""
 
 import numpy as np
 import pytest
@@ -47,21 +47,3 @@ def test_three_channels_are_padded_in_a_network():
     arrays = [normal(rng, shape, "float16", scale=0.5) for shape in ((2, 3, 9, 9), (8, 3, 3, 3), (8, 8, 1, 1))]
     assert "float16[2,4,9,9]" in plan(network, *arrays).explain()
     check(execute(network, *arrays), interpret(network, *arrays).values, "float16")
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda x, w, bias: dnn.gelu(dnn.linear(x, w, bias)) + x,
-        lambda x, w, bias: dnn.relu(dnn.linear(x, w, bias)),
-        lambda x, w, bias: dnn.layer_norm(x, x.shape[-1:], bias, bias),
-        lambda x, w, bias: dnn.rms_norm(x, x.shape[-1:], bias),
-    ],
-    ids=["matmul", "linear", "layer_norm", "rms_norm"],
-)
-def test_one_graph_in_many_sizes(function):
-    rng = np.random.default_rng(0)
-    for rows, width in ((8, 64), (13, 64), (1, 64), (200, 64), (13, 48), (13, 256)):
-        arrays = [normal(rng, shape, "float16", scale=0.3) for shape in ((rows, width), (width, width), (width,))]
-        check(execute(function, *arrays), interpret(function, *arrays).values, "float16")

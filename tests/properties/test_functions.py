@@ -13,6 +13,7 @@ from support.drawn_calls import CALLS, SearchedDraw
 from support.running import FLOATS
 from support.searching import searched
 
+import cudnn_cy as dnn
 from cudnn_cy._ops import exports
 
 NAMES = sorted(CALLS)
@@ -74,4 +75,11 @@ def test_the_planned_calls_agree_with_the_interpreter(name):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", NAMES)
 def test_the_gpu_agrees_with_pytorch(name, in_pytorch):
-    search(name, searched(4 if name in VARIED else 2, shrink=False), from_a_seed, examples.on_the_gpu, in_pytorch)
+    search(name, searched(24 if name in VARIED else 10, shrink=False), from_a_seed, examples.on_the_gpu, in_pytorch)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", NAMES)
+def test_so_do_the_steps_for_varying_sizes(name, in_pytorch):
+    with dnn.options(dynamic=True):
+        search(name, searched(8 if name in VARIED else 4, shrink=False), from_a_seed, examples.on_the_gpu, in_pytorch)

@@ -113,14 +113,14 @@ def _product(operation, name, a, b, shape):
 class Emulator:
     """`arrays` are views, in their storage types, on the bytes in `memory`. Stores change them."""
 
-    def __init__(self, program, arrays, memory, floats=(), overlaps=(), strategy=None):
+    def __init__(self, program, arrays, memory, floats=(), overlaps=(), strategy=None, dynamic=False):
         program, derive = scalars.hoist_scalars(program)
         program = rewrite.simplify(program)
         layouts = [
             pipeline.Layout(tuple(s // x.itemsize for s in x.strides), int(np.gcd(x.ctypes.data, 16))) for x in arrays
         ]
         self.scheduled = pipeline.schedule_program(
-            program, layouts, Policy(), Target.resolve("h100"), overlaps, strategy=strategy
+            program, layouts, Policy(dynamic=dynamic), Target.resolve("h100"), overlaps, strategy=strategy
         )
         self.linker = link.Linker(program, self.scheduled.calls, self.scheduled.homes)
         self.memory = list(memory)

@@ -230,6 +230,8 @@ def _backward(schedule: Schedule, group: Group) -> None:
         return _by_channel_sums(schedule, node)
 
     def engine(graph: _Graph) -> None:
+        if graph.is_by_rows and schedule.policy.dynamic:
+            raise Refused("even asking for its engines takes most of a second for each size")
         _add_backward(graph, graph.read(node.inputs[0]))
         graph.add()
 

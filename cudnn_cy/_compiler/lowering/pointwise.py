@@ -34,8 +34,9 @@ def _group(schedule: Schedule, group: Group) -> None:
     needed = schedule.uses.escaping(nodes)
     order = _cheapest_order(shape, list(operands.values()), [schedule.wanted.get(value) for value in needed])
     results = {value: schedule.allocate(value, order) for value in needed}
-    # Work on constants runs once, so it gets the kernel that serves every shape with one compilation.
-    if has_engine(group.last) and not group.last.constant and group.last.output.size < INDEX_LIMIT:
+    # The engine compiles for each size, which does not pay for work that runs once or whose sizes vary.
+    is_lasting = not group.last.constant and not schedule.policy.dynamic
+    if has_engine(group.last) and is_lasting and group.last.output.size < INDEX_LIMIT:
         try:
             return _fused(schedule, nodes, dict(operands), results, order)
         except Refused as refusal:
@@ -47,7 +48,8 @@ def _group(schedule: Schedule, group: Group) -> None:
     with suppress(Refused):
         if len(nodes) == 1 and _fixed(schedule, group.last, operands, results[group.last.output], order):
             return None
-    return schedule.add(generic.elementwise(nodes, operands, results, order), nodes, results)
+    kernel = generic.elementwise(nodes, operands, results, order, schedule.policy.dynamic)
+    return schedule.add(kernel, nodes, results)
 
 
 def _cheapest_order(shape: Shape, operands: Sequence[Place], wanted: Sequence[Order | None]) -> Order:

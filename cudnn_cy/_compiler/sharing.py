@@ -1,0 +1,67 @@
+"""Which compiled kernels serve a graph in other sizes too."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+from cudnn_cy import bindings as b
+from cudnn_cy._compiler import cache, versions
+from cudnn_cy._compiler.descriptions import Description, Graph
+from cudnn_cy._compiler.target import Target
+
+PRODUCTS = ("OperationConvolution", "OperationMatmul")
+# Each plan of a norm makes the next lookup some milliseconds slower, so after these many its cache starts anew.
+NORMS_IN_A_CACHE = 16
+
+
+def is_shared(graph: Graph) -> bool:
+    """Whether cuDNN's kernel cache may serve this graph.
+
+    It accepts attention, the gradient of a norm and a backward mode after a matmul, and then runs them wrongly in every
+    size but the first. It makes a convolution up to three times as slow. The other engines refuse to take part.
+    """
+    first = graph[0]
+    if not versions.has(versions.KERNEL_CACHE):
+        return False
+    if first.kind == "OperationNormForward":
+        return len(graph) == 1 and first.get("mode").name in ("LAYER_NORM", "RMS_NORM")
+    if first.kind != "OperationMatmul" or not all(map(_is_plain_pointwise, graph[1:])):
+        return False
+    batch, _, depth = first.get("adesc").get("dimensions")
+    is_regular = batch == 1 and depth % 16 == 0 and first.get("cdesc").get("dimensions")[-1] % 16 == 0
+    return len(graph) > 1 and is_regular and first.get("adesc").get("strides")[-1] == 1
+
+
+def _is_plain_pointwise(operation: Description) -> bool:
+    return operation.kind == "OperationPointwise" and not (operation.get("dxdesc") or operation.get("tdesc"))
+
+
+def is_worth_compiling(graph: Graph) -> bool:
+    """Even for each size: the other routes for attention and for a lone product take far more memory or time."""
+    products = sum(operation.kind.startswith(PRODUCTS) for operation in graph)
+    copies = sum(
+        op.kind == "OperationPointwise" and op.get("pw_descriptor").get("mode").name == "IDENTITY" for op in graph
+    )
+    return products > 1 or products == 1 == len(graph) - copies
+
+
+def kernel_cache(
+    graph: Graph, operations: b.backend.OperationGraph, engine: str, target: Target
+) -> b.backend.KernelCache:
+    """For one more plan of that engine configuration."""
+    key: tuple[object, ...] = ("kernels", _topology(graph), engine, target)
+    if graph[0].kind == "OperationNormForward":
+        key += (graph[0].get("xdesc").get("dimensions")[1],)  # its kernels are made for one length of row
+        key += (next(cache.cached(key, itertools.count)) // NORMS_IN_A_CACHE,)
+    return cache.cached(key, lambda: b.backend.KernelCache(operation_graph=operations).finalize())
+
+
+def _topology(value: Any) -> Any:
+    """A graph without its sizes: of each tensor it keeps which axes have size 1, and the order of the strides."""
+    if isinstance(value, Description) and value.kind == "Tensor":
+        shape, strides = value.get("dimensions"), value.get("strides")
+        order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
+        rest = tuple(item for item in value.attributes if item[0] not in ("dimensions", "strides"))
+        return tuple(size == 1 for size in shape), tuple(order), rest
+    return tuple(map(_topology, value)) if isinstance(value, tuple) else value
