@@ -216,26 +216,26 @@ class Choice:
     def _described(self) -> _Described:
         attributes = self.target.graph_attributes()
         own = descriptions.build(self.graph, **attributes)
-        # A kernel for one size is a few percent faster, which is what autotuning is asked for.
-        may_share = self.target.device is not None and (self.policy.dynamic or not self.policy.autotune)
-        if may_share and sharing.is_shared(self.graph):
+        if self.target.device is not None and sharing.is_shared(self.graph, self.policy):
             with contextlib.suppress(b.CudnnError):
                 shared = descriptions.build(self.graph, is_dynamic_shape_enabled=True, **attributes)
-                # Only some engines take part, and the best of those may be twice as slow as the best of all.
-                if (best := self._best_engine(shared)) is not None and best == self._best_engine(own):
+                # The precompiled engines take no part, and may be much faster than those that do.
+                if self._best_is_compiled(shared) and self._best_is_compiled(own):
                     return _Described(shared, True)
         return _Described(own, False)
 
-    def _best_engine(self, operations: b.backend.OperationGraph) -> int | None:
-        indices = (config.engine.global_index for config in self._suggestions(operations, b.BackendHeurMode.A))
-        return next((index for index in indices if index not in self.avoided), None)
+    def _best_is_compiled(self, operations: b.backend.OperationGraph) -> bool:
+        candidates = map(Candidate.of, self._suggestions(operations, b.BackendHeurMode.A))
+        return next((each.compiled_at_run_time for each in candidates if each.index not in self.avoided), False)
 
     @cached_property
     def _compiles_too_often(self) -> bool:
         """Whether sizes are going to vary, and an engine that compiles would do so for each."""
         if not self.policy.dynamic:
             return False
-        return not (sharing.is_shared(self.graph) if self.target.device is None else self._described.is_shared)
+        return not (
+            sharing.is_shared(self.graph, self.policy) if self.target.device is None else self._described.is_shared
+        )
 
     def _suggestions(
         self, operations: b.backend.OperationGraph, mode: b.BackendHeurMode

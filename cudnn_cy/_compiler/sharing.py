@@ -8,29 +8,35 @@ from typing import Any
 from cudnn_cy import bindings as b
 from cudnn_cy._compiler import cache, versions
 from cudnn_cy._compiler.descriptions import Description, Graph
+from cudnn_cy._compiler.policy import Policy
 from cudnn_cy._compiler.target import Target
 
 PRODUCTS = ("OperationConvolution", "OperationMatmul")
 # Each plan of a norm makes the next lookup some milliseconds slower, so after these many its cache starts anew.
 NORMS_IN_A_CACHE = 16
+# A matmul's shared kernel is slower than its own. From this many products on, compiling soon pays.
+LARGE_MATMUL = 2**35
 
 
-def is_shared(graph: Graph) -> bool:
+def is_shared(graph: Graph, policy: Policy) -> bool:
     """Whether cuDNN's kernel cache may serve this graph.
 
     It accepts attention, the gradient of a norm and a backward mode after a matmul, and then runs them wrongly in every
     size but the first. It makes a convolution up to three times as slow. The other engines refuse to take part.
     """
     first = graph[0]
-    if not versions.has(versions.KERNEL_CACHE):
+    # A kernel for one size is faster, which is what autotuning is asked for.
+    if not versions.has(versions.KERNEL_CACHE) or (policy.autotune and not policy.dynamic):
         return False
     if first.kind == "OperationNormForward":
         return len(graph) == 1 and first.get("mode").name in ("LAYER_NORM", "RMS_NORM")
     if first.kind != "OperationMatmul" or not all(map(_is_plain_pointwise, graph[1:])):
         return False
-    batch, _, depth = first.get("adesc").get("dimensions")
-    is_regular = batch == 1 and depth % 16 == 0 and first.get("cdesc").get("dimensions")[-1] % 16 == 0
-    return len(graph) > 1 and is_regular and first.get("adesc").get("strides")[-1] == 1
+    if len(graph) == 1 or policy.dynamic:  # apart it is as fast, and the heuristics ask for no new kernels
+        return False
+    (batch, rows, depth), columns = first.get("adesc").get("dimensions"), first.get("cdesc").get("dimensions")[-1]
+    is_regular = batch == 1 and depth % 16 == 0 and columns % 16 == 0 and first.get("adesc").get("strides")[-1] == 1
+    return is_regular and rows * depth * columns < LARGE_MATMUL
 
 
 def _is_plain_pointwise(operation: Description) -> bool:

@@ -8,7 +8,7 @@ import pytest
 from support.running import array, check, execute, interpret, normal, plan, trace
 
 import cudnn_cy as dnn
-from cudnn_cy._compiler import pipeline, rewrite, scalars
+from cudnn_cy._compiler import pipeline, rewrite, scalars, sharing, versions
 from cudnn_cy._compiler.policy import Policy
 from cudnn_cy._compiler.target import Target
 from cudnn_cy._ir.graph import Program
@@ -55,6 +55,18 @@ def operands(batch, length, width=64):
 def agrees(function, arrays):
     expected = [y.values for y in interpret(lambda *xs: [*function(*xs)], *arrays)]
     check(execute(function, *arrays), expected, "float16", tolerance=0.01)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not versions.has(versions.KERNEL_CACHE), reason="needs cuDNN's kernel cache")
+@pytest.mark.parametrize("name", ["matmul", "layer_norm", "rms_norm"])
+def test_the_kernel_cache_is_used(name, monkeypatch):
+    monkeypatch.setenv("CUDNN_CY_CACHE_DIR", "off")
+    real, caches = sharing.kernel_cache, []
+    monkeypatch.setattr(sharing, "kernel_cache", lambda *key: caches.append(real(*key)) or caches[-1])
+    for length in range(300, 304):
+        dnn.fuse(SHARED[name]).compile(*(x.spec() for x in operands(3, length, 320)))
+    assert len(caches) == 4 > len(set(map(id, caches)))
 
 
 @pytest.mark.gpu
