@@ -69,6 +69,8 @@ def rows() -> Iterator["Row"]:
             for case in cases
         ]
         outputs = [process.communicate()[0] for process in processes]
+    if any(process.returncode for process in processes):
+        raise SystemExit("A graph could not be built.")
     for case, output in zip(cases, outputs, strict=True):
         first, *later = map(float, output.split())
         yield Row(f"A new size: {''.join(case)}", statistics.mean(later), "the first", first, unit="ms")

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from cudnn_cy import bindings as b
 from cudnn_cy._compiler import cache, descriptions, disk, sharing, versions
-from cudnn_cy._compiler.descriptions import Description, Graph, Refused
+from cudnn_cy._compiler.descriptions import Graph, Refused
 from cudnn_cy._compiler.policy import Policy
 from cudnn_cy._compiler.sharing import PRODUCTS
 from cudnn_cy._compiler.target import Target
@@ -264,7 +264,7 @@ class Choice:
         if candidate.index in self.avoided:
             self._met.add(candidate.index)
             self._objections.append(f"engine {candidate.index} is among the errata")
-        elif rounds and not self.policy.allow_tf32 and _multiplies_float32(self.graph):
+        elif rounds and not self.policy.allow_tf32 and sharing.multiplied_type(self.graph) == b.DataType.FLOAT:
             self._objections.append("some engines would round float32 operands, and allow_tf32 is off")
         elif Note.NONDETERMINISTIC in notes and self.policy.deterministic:
             self._objections.append("some engines are not deterministic")
@@ -321,13 +321,3 @@ def _cheapest_launch_first(candidates: Iterator[Candidate]) -> Iterator[Candidat
 
 def _is_product(graph: Graph) -> bool:
     return any(operation.kind.startswith(PRODUCTS) for operation in graph)
-
-
-def _multiplies_float32(graph: Graph) -> bool:
-    operands = {"Forward": "x", "BackwardData": "dy", "BackwardFilter": "x", "": "adesc"}
-    for operation in graph:
-        if operation.kind.startswith(PRODUCTS):
-            direction = operation.kind.removeprefix(PRODUCTS[0]).removeprefix(PRODUCTS[1])
-            tensor: Description = operation.get(operands[direction])
-            return bool(tensor.get("data_type") == b.DataType.FLOAT)
-    return False

@@ -33,7 +33,7 @@ def _register(dtype: str) -> str:
 
 
 class _Kernel:
-    def __init__(self, shape: Shape, dynamic: bool = False) -> None:
+    def __init__(self, shape: Shape, dynamic: bool) -> None:
         self.shape = shape
         self.dynamic = dynamic
         self.numbers: list[int] = []  # the bits of those that are arguments
@@ -97,7 +97,7 @@ class _Kernel:
 
 
 def copy(source: Place, target: Place) -> KernelCall:
-    kernel = _Kernel(target.shape)
+    kernel = _Kernel(target.shape, dynamic=True)
     if source.buffer.on_host:
         kernel.store(target, kernel.load(source))
     else:  # the bits, whatever they mean

@@ -12,6 +12,7 @@ from cudnn_cy._compiler.policy import Policy
 from cudnn_cy._compiler.target import Target
 
 PRODUCTS = ("OperationConvolution", "OperationMatmul")
+_BYTES = (b.DataType.INT8, b.DataType.UINT8, b.DataType.FP8_E4M3, b.DataType.FP8_E5M2)
 # Each plan of a norm makes the next lookup some milliseconds slower, so after these many its cache starts anew.
 NORMS_IN_A_CACHE = 16
 # A matmul's shared kernel is slower than its own. From this many products on, compiling soon pays.
@@ -32,11 +33,12 @@ def is_shared(graph: Graph, policy: Policy) -> bool:
         return len(graph) == 1 and first.get("mode").name in ("LAYER_NORM", "RMS_NORM")
     if first.kind != "OperationMatmul" or not all(map(_is_plain_pointwise, graph[1:])):
         return False
-    if len(graph) == 1 or policy.dynamic:  # apart it is as fast, and the heuristics ask for no new kernels
+    # Apart it is as fast, and the heuristics ask for no new kernels.
+    if len(graph) == 1 or (policy.dynamic and not is_worth_compiling(graph)):
         return False
     (batch, rows, depth), columns = first.get("adesc").get("dimensions"), first.get("cdesc").get("dimensions")[-1]
     is_regular = batch == 1 and depth % 16 == 0 and columns % 16 == 0 and first.get("adesc").get("strides")[-1] == 1
-    return is_regular and rows * depth * columns < LARGE_MATMUL
+    return bool(is_regular and rows * depth * columns < LARGE_MATMUL)
 
 
 def _is_plain_pointwise(operation: Description) -> bool:
@@ -44,12 +46,19 @@ def _is_plain_pointwise(operation: Description) -> bool:
 
 
 def is_worth_compiling(graph: Graph) -> bool:
-    """Even for each size: the other routes for attention and for a lone product take far more memory or time."""
+    """Even for each size: attention and a lone product have no other good route, and one of bytes always compiles."""
     products = sum(operation.kind.startswith(PRODUCTS) for operation in graph)
-    copies = sum(
-        op.kind == "OperationPointwise" and op.get("pw_descriptor").get("mode").name == "IDENTITY" for op in graph
-    )
-    return products > 1 or products == 1 == len(graph) - copies
+    return products > 1 or products == len(graph) or multiplied_type(graph) in _BYTES
+
+
+def multiplied_type(graph: Graph) -> b.DataType | None:
+    """That of the first convolution's or matmul's operands."""
+    operands = {"Forward": "x", "BackwardData": "dy", "BackwardFilter": "x", "": "adesc"}
+    for operation in graph:
+        if operation.kind.startswith(PRODUCTS):
+            direction = operation.kind.removeprefix(PRODUCTS[0]).removeprefix(PRODUCTS[1])
+            return b.DataType(operation.get(operands[direction]).get("data_type"))
+    return None
 
 
 def kernel_cache(

@@ -147,21 +147,35 @@ def scheduled(function, arrays, dynamic):
     return pipeline.schedule_program(program, layouts, Policy(dynamic=dynamic), Target.resolve("h100")).calls
 
 
+PLANNED = {
+    **WORK,
+    "large_instance_norm": lambda x, w, bias: dnn.instance_norm(x.mT[..., None].expand(-1, -1, -1, 1024) * bias[0]),
+    "fill": lambda x, w, bias: x * dnn.pad(x.long(), (1, 0), value=x.shape[1])[..., :-1].half(),
+}
+
+
 @pytest.mark.planning
-@pytest.mark.parametrize("name", WORK)
+@pytest.mark.parametrize("name", PLANNED)
 def test_dynamic_needs_no_new_kernel(name):
     def compiled(sizes, dynamic):
-        """The generic kernels' sources, and the operations that start the steps which cuDNN compiles."""
-        calls = scheduled(with_gradients(WORK[name]), operands(*sizes), dynamic)
+        """The generic kernels' sources, and the operations of the steps that cuDNN compiles."""
+        calls = scheduled(with_gradients(PLANNED[name]), operands(*sizes), dynamic)
         sources = {call.source for call in calls if call.kind == "generic"}
-        return sources, {call.operations[0] for call in calls if call.kind == "backend" and call.is_slow_to_build}
+        return sources, {call.operations for call in calls if call.kind == "backend" and call.is_slow_to_build}
 
-    # A lone matmul has a precompiled engine only on a GPU.
-    cached = {"matmul", "layer_norm", "rms_norm", "attention", "attention_backward"}
+    cached = {(name,), ("attention_backward",)} if name in ("layer_norm", "rms_norm", "attention") else set()
+    cached.add(("matmul",))  # it has a precompiled engine only on a GPU
     sources, operations = compiled((3, 57), True)
     assert sources == compiled((2, 40), True)[0]
     assert operations <= cached
-    assert name in ("matmul", "linear", "gaps", "batched") or compiled((3, 57), False)[1] - cached
+    assert compiled((3, 57), False)[1] - cached
+
+
+@pytest.mark.planning
+def test_dynamic_still_fuses_what_would_compile_alone():
+    x, w = (dnn.Spec(shape, "int8", layout="channels_last") for shape in ((2, 32, 8, 8), (32, 32, 3, 3)))
+    block = dnn.fuse(lambda x, w: dnn.cast(dnn.relu(dnn.conv2d(x, w) * 0.01), "int8"), dynamic=True)
+    assert len(block.compile(x, w, target="h100").steps) == 1
 
 
 @pytest.mark.planning

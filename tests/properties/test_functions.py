@@ -40,6 +40,10 @@ def from_a_seed(name, data):
     return random.Random(f"{name}{data.draw(st.integers(0, 2**32))}").randint
 
 
+def from_another_seed(name, data):
+    return from_a_seed(f"another {name}", data)
+
+
 def search(name, settings, chooser, run, reference, floats=FLOATS, integers=True):
     @seed(name)
     @settings
@@ -82,4 +86,6 @@ def test_the_gpu_agrees_with_pytorch(name, in_pytorch):
 @pytest.mark.parametrize("name", NAMES)
 def test_so_do_the_steps_for_varying_sizes(name, in_pytorch):
     with dnn.options(dynamic=True):
-        search(name, searched(8 if name in VARIED else 4, shrink=False), from_a_seed, examples.on_the_gpu, in_pytorch)
+        search(
+            name, searched(8 if name in VARIED else 4, shrink=False), from_another_seed, examples.on_the_gpu, in_pytorch
+        )

@@ -210,7 +210,8 @@ def _forward(schedule: Schedule, group: Group) -> None:
     x = node.inputs[0]
     if _with_running_apart(schedule, node, node.inputs):
         return None
-    is_large_instance_norm = node.name == "instance_norm" and x.size >= LARGE
+    # A layer norm compiles for each length of row, which here is the image's size.
+    is_large_instance_norm = node.name == "instance_norm" and x.size >= LARGE and not schedule.policy.dynamic
     if x.dtype in _ENGINE_TYPES and (node.name == "group_norm" or is_large_instance_norm):
         return _by_row_statistics(schedule, node)
 
