@@ -128,3 +128,22 @@ def test_an_activation_after_a_product_is_the_one_that_was_asked_for(run, produc
         return activation(PRODUCTS[product](x, w, bias if with_bias else None))
 
     check(run(function, x, w, bias), interpret(function, x, w, bias).values, "float16", tolerance=2e-3, floor=0.02)
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize(
+    ("image", "window"), [((3,), (3,)), ((9, 9), (3, 3)), ((9, 9), (1, 1)), ((1, 1), (1, 1)), ((3, 4, 3), (3, 1, 3))], ids=str
+)
+def test_float32_results_of_half_convolutions(run, rng, layout, dtype, image, window):
+    x, w, dy = (normal(rng, shape, dtype, layout) for shape in ((3, 8, *image), (16, 8, *window), (3, 16, *image)))
+    padding, forward = tuple(size // 2 for size in window), getattr(dnn, f"conv{len(image)}d")
+
+    def each_direction(x, w, dy):
+        return (
+            forward(x, w, padding=padding, out_dtype="float32"),
+            dnn.conv_backward_data(x.shape, w, dy, padding=padding, out_dtype="float32"),
+            dnn.conv_backward_filter(x, w.shape, dy, padding=padding, out_dtype="float32"),
+        )
+
+    check(run(each_direction, x, w, dy), [y.values for y in interpret(each_direction, x, w, dy)], "float32")

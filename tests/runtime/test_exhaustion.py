@@ -89,7 +89,7 @@ def test_each_library_gets_what_another_has_cached():
 def test_so_does_cupy():
     import cupy
 
-    x = cupy.full(1, 3, "float32")
+    x = dnn.abs(cupy.full(1, 3, "float32"))
     size = memory.capacity()[0] * 2 // 3 // 4
     cupy.empty(size, "float32")
     assert cupy.get_default_memory_pool().free_bytes() >= 4 * size

@@ -79,6 +79,8 @@ def _alone(schedule: Schedule, node: Node, order: Order) -> None:
 
 def _fuse(schedule: Schedule, nodes: Sequence[Node], order: Order) -> None:
     node, rest = nodes[0], nodes[1:]
+    if node.op is not linear.CONV and node.output.dtype != node.inputs[0].dtype and order[-1] != 1:
+        raise Refused("unless the channels are last, the engines for a gradient get a wider result wrong")
     results = {value: schedule.allocate(value, order) for value in schedule.uses.escaping(nodes)}
     pattern = _match(nodes) if list(results) == [nodes[-1].output] else None
     if pattern is not None and node.inputs[0].dtype != "int8":
