@@ -133,7 +133,9 @@ def test_an_activation_after_a_product_is_the_one_that_was_asked_for(run, produc
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize(
-    ("image", "window"), [((3,), (3,)), ((9, 9), (3, 3)), ((9, 9), (1, 1)), ((1, 1), (1, 1)), ((3, 4, 3), (3, 1, 3))], ids=str
+    ("image", "window"),
+    [((3,), (3,)), ((9, 9), (3, 3)), ((9, 9), (1, 1)), ((1, 1), (1, 1)), ((3, 4, 3), (3, 1, 3))],
+    ids=str,
 )
 def test_float32_results_of_half_convolutions(run, rng, layout, dtype, image, window):
     x, w, dy = (normal(rng, shape, dtype, layout) for shape in ((3, 8, *image), (16, 8, *window), (3, 16, *image)))

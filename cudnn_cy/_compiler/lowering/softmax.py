@@ -10,10 +10,13 @@ from cudnn_cy._compiler import fixed, places
 from cudnn_cy._compiler.descriptions import Refused
 from cudnn_cy._compiler.partition import Group
 from cudnn_cy._compiler.schedule import Schedule, lowers
-from cudnn_cy._ir import softmax
-from cudnn_cy._ir.graph import Node, Value
+from cudnn_cy._ir import softmax, views
+from cudnn_cy._ir.graph import Node, Shape, Value
 from cudnn_cy._ir.pointwise import cast, widen
 from cudnn_cy._runtime import layer_steps
+
+# cuDNN fills a shorter row up to a power of two, with the lowest float32 instead of -inf.
+SHORT_ROW = 512
 
 
 @lowers(softmax.SOFTMAX, softmax.SOFTMAX_BACKWARD)
@@ -22,6 +25,12 @@ def _group(schedule: Schedule, group: Group) -> None:
     y, forward = node.output, node.op is softmax.SOFTMAX
     if y.dtype not in fixed.FLOATS:
         return schedule.replace(node, cast(node.op(*map(widen, node.inputs), **node.params), y.dtype))
+    _, length, inner, _ = _seen_shape(node, schedule.places[node.inputs[0]].order)
+    if node.name == "softmax" and y.dtype != "float64" and inner == 1 and length < SHORT_ROW and length.bit_count() > 1:
+        axis = node.params["axis"]
+        shape = views.with_axis(y.shape, axis, 1 << length.bit_length())
+        filled = views.embed(node.inputs[0], shape, (0,) * y.ndim, fill=-math.inf)
+        return schedule.replace(node, views.narrow(softmax.softmax(filled, axis), axis, 0, length))
     try:
         _fixed(schedule, node, [schedule.places[x] for x in node.inputs])
     except Refused:
@@ -33,11 +42,14 @@ def _group(schedule: Schedule, group: Group) -> None:
     return None
 
 
+def _seen_shape(node: Node, order: places.Order) -> Shape:
+    sizes, position = [node.output.shape[axis] for axis in order], order.index(node.params["axis"])
+    return math.prod(sizes[:position]), sizes[position], math.prod(sizes[position + 1 :]), 1
+
+
 def _fixed(schedule: Schedule, node: Node, operands: Sequence[places.Place]) -> None:
     y, forward, order = node.output, node.op is softmax.SOFTMAX, operands[0].order
-    sizes, position = [y.shape[axis] for axis in order], order.index(node.params["axis"])
-    shape = (math.prod(sizes[:position]), sizes[position], math.prod(sizes[position + 1 :]), 1)
-    result = schedule.allocate(y, order)
+    shape, result = _seen_shape(node, order), schedule.allocate(y, order)
     schedule.fixed(
         [node],
         {y: result},
