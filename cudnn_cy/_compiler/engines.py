@@ -14,7 +14,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from cudnn_cy import bindings as b
-from cudnn_cy._compiler import cache, descriptions, disk, sharing, versions
+from cudnn_cy._compiler import cache, descriptions, disk, misreading, sharing, versions
 from cudnn_cy._compiler.descriptions import Graph, Refused
 from cudnn_cy._compiler.policy import Policy
 from cudnn_cy._compiler.sharing import PRODUCTS
@@ -264,6 +264,8 @@ class Choice:
         if candidate.index in self.avoided:
             self._met.add(candidate.index)
             self._objections.append(f"engine {candidate.index} is among the errata")
+        elif candidate.compiled_at_run_time and (fault := misreading.fault(self.graph, notes)):
+            self._objections.append(fault)
         elif rounds and not self.policy.allow_tf32 and sharing.multiplied_type(self.graph) == b.DataType.FLOAT:
             self._objections.append("some engines would round float32 operands, and allow_tf32 is off")
         elif Note.NONDETERMINISTIC in notes and self.policy.deterministic:

@@ -149,3 +149,55 @@ def test_float32_results_of_half_convolutions(run, rng, layout, dtype, image, wi
         )
 
     check(run(each_direction, x, w, dy), [y.values for y in interpret(each_direction, x, w, dy)], "float32")
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize(("filters", "channels", "stride"), [(4, 2, 1), (2, 8, 2), (16, 32, 1)])
+@pytest.mark.parametrize("window", [(1, 1), (3, 3)], ids=str)
+def test_an_addend_after_a_regular_transposed_convolution(run, rng, dtype, filters, channels, stride, window):
+    size, padding = (1 + 2 * (window[0] > 1), 5), window[0] // 2
+    shapes = (filters, channels, *window), (4, filters, *(-(-n // stride) for n in size)), (4, channels, *size)
+    w, dy, skip = (normal(rng, shape, dtype, "channels_last") for shape in shapes)
+    dx = run(lambda w, dy, skip: dnn.conv_backward_data(skip.shape, w, dy, stride, padding) + skip * 0.25, w, dy, skip)
+    check(dx, reference.conv_backward_data(skip.shape, w.values, dy.values, stride, padding) + skip.values / 4, dtype)
+
+
+ONE_PIXEL = pytest.mark.parametrize(("size", "padding"), [(1, 1), (3, 0)])
+
+
+def one_pixel(rng, size, padding, activation):
+    def function(x, w, bias):
+        return activation(dnn.conv2d(x, w, bias, padding=padding))
+
+    return function, *(normal(rng, shape, "float16", scale=0.3) for shape in ((2, 8, size, size), (16, 8, 3, 3), (16,)))
+
+
+@ONE_PIXEL
+@pytest.mark.parametrize("activation", [dnn.relu, dnn.sigmoid])
+def test_a_convolution_to_one_pixel_with_the_channels_first(run, rng, size, padding, activation):
+    call = one_pixel(rng, size, padding, activation)
+    check(run(*call), interpret(*call).values, "float16")
+
+
+@pytest.mark.planning
+@ONE_PIXEL
+def test_no_fusion_engine_gets_that_convolution(rng, size, padding):
+    steps = plan(*one_pixel(rng, size, padding, dnn.sigmoid)).steps
+    assert [step.engine_kind for step in steps if "conv" in step.operations] == ["specialized precompiled"]
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "int8", "float16"])
+def test_a_flipped_filter(run, rng, dtype):
+    shapes = (2, 16, 5, 5), (16, 16, 3, 3), (2, 16, 3, 3)
+    x, w, dy = (array(rng.integers(-2, 3, shape), dtype, channels_last(4)) for shape in shapes)
+
+    def each_direction(x, w, dy):
+        return (
+            dnn.conv2d(x, w, mode="convolution"),
+            dnn.abs(dnn.conv2d(x, w, mode="convolution", out_dtype="float32")),
+            dnn.conv_backward_data(x.shape, w, dy, mode="convolution"),
+            dnn.conv_backward_filter(x, w.shape, dy, mode="convolution"),
+        )
+
+    expected = interpret(each_direction, x, w, dy)
+    check(run(each_direction, x, w, dy), [y.values for y in expected], [y.dtype for y in expected])
