@@ -5,20 +5,40 @@ from __future__ import annotations
 from collections.abc import Set
 
 from cudnn_cy import bindings as b
-from cudnn_cy._compiler.descriptions import Graph
+from cudnn_cy._compiler.descriptions import Description, Graph
 
 
 def fault(graph: Graph, notes: Set[b.BackendNumericalNote]) -> str | None:
     """What such an engine, with these notes, would do wrong."""
-    first, is_fused = graph[0], len(graph) > 1
-    if not first.kind.startswith("OperationConvolution"):
+    first, geometry = graph[0], graph[0].get("conv_desc")
+    if geometry is None:
         return None
-    if first.get("conv_desc").get("conv_mode") == b.ConvolutionMode.CONVOLUTION:
+    is_transposed = first.kind.endswith("BackwardData")
+    if geometry.get("conv_mode") == b.ConvolutionMode.CONVOLUTION:
         return "some engines do not flip the filter"
+    if is_transposed and geometry.get("pre_paddings") != geometry.get("post_paddings"):
+        return "some engines ignore uneven padding"
+    if len(graph) == 1:
+        return None
     # They tell the layout by the result alone, and one of a single pixel is in both.
-    tensors = [value for _, value in first.attributes if getattr(value, "kind", "") == "Tensor"]
-    if is_fused and any(tensor.get("strides")[1] != 1 for tensor in tensors):
+    if any(tensor.get("strides")[1] != 1 for tensor in _tensors(first)):
         return "some engines take every operand to have its channels last"
-    if is_fused and first.kind.endswith("BackwardData") and b.BackendNumericalNote.TENSOR_CORE not in notes:
-        return "some engines misread operands after a transposed convolution"
+    if b.BackendNumericalNote.TENSOR_CORE not in notes and (is_transposed or _reads_an_image(graph)):
+        return "some engines read an operand of the pointwise work one pixel off"
     return None
+
+
+def _tensors(operation: Description) -> list[Description]:
+    return [value for _, value in operation.attributes if getattr(value, "kind", "") == "Tensor"]
+
+
+def _reads_an_image(graph: Graph) -> bool:
+    """Whether the pointwise work after the convolution has an operand in memory that differs from pixel to pixel."""
+    known = set(_tensors(graph[0]))
+    for operation in graph[1:]:
+        known.add(operation.get("ydesc") or operation.get("dxdesc"))
+        for tensor in set(_tensors(operation)) - known:
+            batch, _, *image = tensor.get("dimensions")
+            if max(batch, *image) > 1:
+                return True
+    return False

@@ -201,3 +201,48 @@ def test_a_flipped_filter(run, rng, dtype):
 
     expected = interpret(each_direction, x, w, dy)
     check(run(each_direction, x, w, dy), [y.values for y in expected], [y.dtype for y in expected])
+
+
+def scaled_addend(rng):
+    def function(x, w, skip):
+        return dnn.conv2d(x, w, padding=1) * -0.5 + skip * 0.25
+
+    shapes = (2, 16, 5, 4), (8, 16, 3, 3), (2, 8, 5, 4)
+    return function, *(normal(rng, shape, "float32", "channels_last") for shape in shapes)
+
+
+def test_a_scaled_addend_after_an_exact_convolution(run, rng):
+    function, x, w, skip = scaled_addend(rng)
+    check(run(function, x, w, skip), reference.conv(x.values, w.values, padding=1) * -0.5 + skip.values / 4, "float32")
+
+
+@pytest.mark.planning
+def test_the_exact_fusion_engine_gets_no_image_to_read(rng):
+    def kinds(function, *arrays):
+        return [step.engine_kind for step in plan(function, *arrays).steps if "conv" in step.operations]
+
+    function, x, w, skip = scaled_addend(rng)
+    assert "precompiled" in kinds(function, x, w, skip)[0]
+    assert "precompiled" in kinds(lambda x, w, skip: dnn.conv2d(x, w, padding=1) * skip, x, w, skip)[0]
+
+
+def uneven_depthwise(rng, channels):
+    def function(x, w):
+        return dnn.conv_transpose2d(x, w, padding=((1, 0), (1, 0)), groups=channels)
+
+    shapes = (3, channels, 4, 4), (channels, 1, 3, 3)
+    return function, *(normal(rng, shape, "float16", "channels_last") for shape in shapes)
+
+
+@pytest.mark.parametrize("channels", [1, 8])
+def test_a_depthwise_transposed_convolution_with_uneven_padding(run, rng, channels):
+    function, x, w = uneven_depthwise(rng, channels)
+    expected = reference.conv_backward_data((3, channels, 5, 5), w.values, x.values, 1, ((1, 0), (1, 0)), 1, channels)
+    check(run(function, x, w), expected, "float16")
+
+
+@pytest.mark.planning
+@pytest.mark.parametrize("channels", [1, 8])
+def test_that_one_has_a_precompiled_engine(rng, channels):
+    steps = plan(*uneven_depthwise(rng, channels)).steps
+    assert [step.engine_kind for step in steps if step.kind == "backend"] == ["precompiled single"]
