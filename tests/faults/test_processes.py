@@ -14,7 +14,7 @@ from support.project import apart, run_python
 
 import cudnn_cy as dnn
 from cudnn_cy._compiler import cache as compiled
-from cudnn_cy._core import loader
+from cudnn_cy._core import driver, loader, memory
 from cudnn_cy._runtime import handles
 from cudnn_cy._tracing import cache as signatures
 
@@ -68,12 +68,14 @@ def test_a_shape_leaves_nothing_outside_the_caches():
     def heap_after(lengths):
         for length in lengths:
             dnn.conv1d(dnn.empty((1, 1, length), "float32"), w)
-        signatures.clear(), compiled.clear(), gc.collect()
+        driver.synchronize()
+        signatures.clear(), compiled.clear(), gc.collect(), memory.release_cache()
         counts = statistics().counts
         return counts[4] + counts[7]  # the bytes in use, in blocks of their own and in the heap
 
-    before = heap_after(range(2, 300))
-    assert heap_after(range(300, 800)) - before < 500 * 100
+    # A leak shows in every round, and a table that doubles in one.
+    sizes = [heap_after(range(start, start + 200)) for start in range(2, 1000, 200)]
+    assert min(np.diff(sizes)) < 200 * 100, sizes
 
 
 @pytest.mark.gpu
