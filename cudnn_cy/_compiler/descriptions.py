@@ -35,6 +35,11 @@ class Description(NamedTuple):
     def get(self, name: str) -> Any:
         return dict(self.attributes).get(name)
 
+    @property
+    def tensors(self) -> dict[str, Description]:
+        """The operands and results of an operation, by their roles."""
+        return {name: x for name, x in self.attributes if isinstance(x, Description) and x.kind == "Tensor"}
+
 
 Graph = tuple[Description, ...]
 
@@ -133,7 +138,7 @@ class Builder:
 def summary(graph: Graph) -> str:
     """A few words by which a person can tell graphs apart."""
     names = [op.get("pw_descriptor").get("mode").name if op.get("pw_descriptor") else op.kind for op in graph]
-    first = next(v for _, v in graph[0].attributes if isinstance(v, Description) and v.kind == "Tensor")
+    first = next(iter(graph[0].tensors.values()))
     shown = " + ".join(name.removeprefix("Operation") for name in names[:6]) + " + ..." * (len(names) > 6)
     return f"{shown} of {first.get('data_type').name}{list(first.get('dimensions'))}"
 

@@ -17,7 +17,6 @@ from cudnn_cy import bindings as b
 from cudnn_cy._compiler import cache, descriptions, disk, misreading, sharing, versions
 from cudnn_cy._compiler.descriptions import Graph, Refused
 from cudnn_cy._compiler.policy import Policy
-from cudnn_cy._compiler.sharing import PRODUCTS
 from cudnn_cy._compiler.target import Target
 from cudnn_cy._runtime import exhaustion
 from cudnn_cy._runtime.steps import PlanLock
@@ -195,7 +194,8 @@ class Choice:
             exhaustion.check(error, self.target.device)
             self.failure = str(error)
             return
-        forced = self.policy.engine if type(self.policy.engine) is int and _is_product(self.graph) else None
+        is_product = sharing.multiplied_type(self.graph) is not None
+        forced = self.policy.engine if type(self.policy.engine) is int and is_product else None
         for mode in modes:
             suggested: Iterable[Candidate] = map(Candidate.of, self._suggestions(operations, mode))
             if self._compiles_too_often:
@@ -319,7 +319,3 @@ def _cheapest_launch_first(candidates: Iterator[Candidate]) -> Iterator[Candidat
         passed_over.append(candidate)
     yield from passed_over
     yield from candidates
-
-
-def _is_product(graph: Graph) -> bool:
-    return any(operation.kind.startswith(PRODUCTS) for operation in graph)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Set
 
 from cudnn_cy import bindings as b
-from cudnn_cy._compiler.descriptions import Description, Graph
+from cudnn_cy._compiler.descriptions import Graph
 
 
 def fault(graph: Graph, notes: Set[b.BackendNumericalNote]) -> str | None:
@@ -21,23 +21,19 @@ def fault(graph: Graph, notes: Set[b.BackendNumericalNote]) -> str | None:
     if len(graph) == 1:
         return None
     # They tell the layout by the result alone, and one of a single pixel is in both.
-    if any(tensor.get("strides")[1] != 1 for tensor in _tensors(first)):
+    if any(tensor.get("strides")[1] != 1 for tensor in first.tensors.values()):
         return "some engines take every operand to have its channels last"
     if b.BackendNumericalNote.TENSOR_CORE not in notes and (is_transposed or _reads_an_image(graph)):
         return "some engines read an operand of the pointwise work one pixel off"
     return None
 
 
-def _tensors(operation: Description) -> list[Description]:
-    return [value for _, value in operation.attributes if getattr(value, "kind", "") == "Tensor"]
-
-
 def _reads_an_image(graph: Graph) -> bool:
     """Whether the pointwise work after the convolution has an operand in memory that differs from pixel to pixel."""
-    known = set(_tensors(graph[0]))
+    known = set(graph[0].tensors.values())
     for operation in graph[1:]:
         known.add(operation.get("ydesc") or operation.get("dxdesc"))
-        for tensor in set(_tensors(operation)) - known:
+        for tensor in set(operation.tensors.values()) - known:
             batch, _, *image = tensor.get("dimensions")
             if max(batch, *image) > 1:
                 return True

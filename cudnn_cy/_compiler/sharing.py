@@ -11,7 +11,7 @@ from cudnn_cy._compiler.descriptions import Description, Graph
 from cudnn_cy._compiler.policy import Policy
 from cudnn_cy._compiler.target import Target
 
-PRODUCTS = ("OperationConvolution", "OperationMatmul")
+_PRODUCTS = ("OperationConvolution", "OperationMatmul")
 _BYTES = (b.DataType.INT8, b.DataType.UINT8, b.DataType.FP8_E4M3, b.DataType.FP8_E5M2)
 # Each plan of a norm makes the next lookup some milliseconds slower, so after these many its cache starts anew.
 NORMS_IN_A_CACHE = 16
@@ -47,7 +47,7 @@ def _is_plain_pointwise(operation: Description) -> bool:
 
 def is_worth_compiling(graph: Graph) -> bool:
     """Even for each size: attention and a lone product have no other good route, and one of bytes always compiles."""
-    products = sum(operation.kind.startswith(PRODUCTS) for operation in graph)
+    products = sum(operation.kind.startswith(_PRODUCTS) for operation in graph)
     return products > 1 or products == len(graph) or multiplied_type(graph) in _BYTES
 
 
@@ -55,8 +55,8 @@ def multiplied_type(graph: Graph) -> b.DataType | None:
     """That of the first convolution's or matmul's operands."""
     operands = {"Forward": "x", "BackwardData": "dy", "BackwardFilter": "x", "": "adesc"}
     for operation in graph:
-        if operation.kind.startswith(PRODUCTS):
-            direction = operation.kind.removeprefix(PRODUCTS[0]).removeprefix(PRODUCTS[1])
+        if operation.kind.startswith(_PRODUCTS):
+            direction = operation.kind.removeprefix(_PRODUCTS[0]).removeprefix(_PRODUCTS[1])
             return b.DataType(operation.get(operands[direction]).get("data_type"))
     return None
 

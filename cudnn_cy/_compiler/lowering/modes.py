@@ -89,7 +89,7 @@ def _check_width(operations: Sequence[Description]) -> None:
     readers: Counter[int] = Counter()
     sources = 0
     for operation in operations:
-        uids = {name: x.get("unique_id") for name, x in operation.attributes if getattr(x, "kind", "") == "Tensor"}
+        uids = {name: x.get("unique_id") for name, x in operation.tensors.items()}
         computed = readers.keys() & uids.values()
         sources += not computed
         readers.update(computed)
