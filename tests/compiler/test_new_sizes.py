@@ -53,7 +53,7 @@ def operands(batch, length, width=64):
 
 
 def agrees(function, arrays):
-    expected = [y.values for y in interpret(lambda *xs: [*function(*xs)], *arrays)]
+    expected = [y.values for y in interpret(function, *arrays)]
     check(execute(function, *arrays), expected, "float16", tolerance=0.01)
 
 

@@ -1,17 +1,16 @@
 """Settings for the property tests. They are seeded, so a failure comes back on every run."""
 
-import math
 import os
 
 from hypothesis import HealthCheck, Phase, settings
 
-EFFORT = float(os.environ.get("CUDNN_CY_TEST_EFFORT", "1"))
+EFFORT = int(os.environ.get("CUDNN_CY_TEST_EFFORT", "1"))
 
 
 def searched(examples, shrink=True):
     """`examples`, times CUDNN_CY_TEST_EFFORT. Shrinking is too slow where each example compiles for a GPU."""
     return settings(
-        max_examples=math.ceil(examples * EFFORT),
+        max_examples=examples * EFFORT,
         derandomize=True,
         database=None,
         deadline=None,

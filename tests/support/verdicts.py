@@ -4,6 +4,7 @@ import numpy as np
 from support.contents import all_contents
 from support.drawn_calls import CALLS
 from support.examples import ELEMENTWISE
+from support.interpreter import FLOAT8
 from support.running import array
 from support.tolerance import TOLERANCES
 
@@ -14,7 +15,6 @@ EXACT |= {"max_pool3d", "abs", "ceil", "clamp", "clip", "floor", "hardtanh", "ma
 EXACT |= {"neg", "relu", "relu6", "relu_backward", "sign", "trunc", "where", "gen_index"}
 _SLOPES = {name for name in ELEMENTWISE if name.endswith("_backward")}
 _CONVOLUTIONS = {name for name in CALLS if name.startswith("conv")} - {"conv_backward_bias"}
-_PRODUCTS = _CONVOLUTIONS | {"linear", "matmul"}
 _NORMS = {"batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"}
 _RESAMPLING = {"grid_sample", "interpolate"}
 # Zero times an infinity or a NaN is NaN, and where these have a weight of zero it is open whether they multiply by it.
@@ -24,7 +24,6 @@ SKIPPING = _CONVOLUTIONS | _RESAMPLING | {"ctc_loss"}
 SPREADING = SKIPPING | {"scaled_dot_product_attention"}
 # Of results that are not finite, NaN and the infinities may stand for each other.
 REORDERING = SPREADING | _NORMS | {"cross_entropy", "log_softmax"}
-_LARGEST = {"float8_e4m3fn": 448, "float8_e5m2": 57344}
 _ACROSS_SAMPLES = {"conv_backward_filter", "ctc_loss"}
 _TOLERANCES = TOLERANCES | {"float8_e4m3fn": 0.07, "float8_e5m2": 0.13}
 
@@ -36,7 +35,7 @@ def _limit(example, contents, expected):
     sizes = np.where(np.isfinite(expected.values), np.abs(expected.values), 0)
     if example.cotangent:  # a composed gradient rounds after each of its steps, to the narrowest dtype among them
         return 4 * max(_TOLERANCES.get(x.dtype, 0) for x in example.arrays) * sizes.max(initial=1)
-    if example.name in _PRODUCTS and example.inputs[0].dtype.startswith("float8"):  # tensor cores sum these roughly
+    if example.name in _CONVOLUTIONS and example.inputs[0].dtype in FLOAT8:  # tensor cores sum these roughly
         return max(_TOLERANCES[expected.dtype], _TOLERANCES["float16"]) * sizes.max(initial=1)
     if example.name in _SLOPES:  # the error of the slope is multiplied too
         sizes = sizes + np.nan_to_num(np.abs(contents[example.inputs[0]]), posinf=0)
@@ -71,8 +70,8 @@ def _excused(example, contents, actual, expected, reference):
         return excused
     if name in _SLOPES:  # an infinity times a slope that underflows
         excused |= ~is_finite & ~should_be & np.isinf(contents[example.inputs[0]])
-    if name in _CONVOLUTIONS and actual.dtype in _LARGEST:  # an infinity that stands for NaN, saturated
-        excused |= np.isnan(expected.values) & (np.abs(actual.values) == _LARGEST[actual.dtype])
+    if name in _CONVOLUTIONS and actual.dtype in FLOAT8:  # an infinity that stands for NaN, saturated
+        excused |= np.isnan(expected.values) & (np.abs(actual.values) == FLOAT8[actual.dtype][-1])
     if name == "grid_sample":  # PyTorch's own kernels differ on such a point
         excused |= ~np.isfinite(contents[example.inputs[1]]).all(-1)[:, None]
     if name == "ctc_loss":  # below float64, -inf counts as -80; and log softmax may leave a frame of -inf as it is
