@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from cudnn_cy._ir import promotion
 from cudnn_cy._ir.graph import Operand, Value
+from cudnn_cy._ir.leaves import literal_value
 from cudnn_cy._ir.pointwise import broadcast_shapes, cast, pointwise
 from cudnn_cy._ops import checks
 from cudnn_cy._ops.conversion import converted
@@ -26,7 +29,17 @@ def composed(formula: Callable[..., Value], *values: Value) -> Value:
         return formula(*values)
     dtype = promotion.result_type(values)
     wide = promotion.accumulator(dtype)
-    return cast(formula(*(value if value.weak else converted(value, wide) for value in values)), dtype)
+    return cast(
+        formula(*(value if _stays_a_number(value, wide) else converted(value, wide) for value in values)), dtype
+    )
+
+
+def _stays_a_number(x: Value, dtype: str) -> bool:
+    """An integer that may not fit `dtype` does not, or only parts of a formula would see it wrapped."""
+    if not x.weak or promotion.category(dtype) != 1 or dtype == "int64":
+        return x.weak
+    known = literal_value(x)
+    return known is not None and np.iinfo(dtype).min <= known <= np.iinfo(dtype).max
 
 
 def published(function: Callable[..., Value], name: str, doc: str) -> Callable[..., Any]:

@@ -10,6 +10,7 @@ from cudnn_cy._ir.leaves import constant
 from cudnn_cy._ir.pointwise import cast, pointwise
 from cudnn_cy._ir.views import broadcast_to
 from cudnn_cy._ops import checks
+from cudnn_cy._ops.conversion import converted
 from cudnn_cy._ops.elementwise import binary, operands, unary
 from cudnn_cy._tracing import operation
 
@@ -53,6 +54,8 @@ def masked_fill(input: Value, mask: Value, value: Operand, *, out: Value | None 
     x, mask, fill = operands("masked_fill", input=checks.array("masked_fill", "input", input), mask=mask, value=value)
     if fill.ndim:
         raise ValueError(f"masked_fill: value must be a single number, not {checks.describe(fill)}; use where")
+    if promotion.category(x.dtype) == 1 and (fill.dtype == "float64" or not fill.weak):
+        fill = converted(fill, x.dtype)  # or `x` would be promoted, and lose digits as a float
     return cast(pointwise("where", _condition("masked_fill", "mask", mask), fill, x), x.dtype)
 
 
@@ -71,7 +74,7 @@ def clamp(input: Value, min: Operand | None = None, max: Operand | None = None, 
     x, *values = operands("clamp", input=input, **given)
     bounds = dict(zip(given, values, strict=True))
     if not x.weak:
-        x = cast(x, promotion.result_type([x, *values]))
+        x = converted(x, promotion.result_type([x, *values]))
     return bounded(x, bounds.get("min"), bounds.get("max"), tie=1)
 
 

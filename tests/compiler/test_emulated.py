@@ -1,16 +1,14 @@
 """What cuDNN, the driver and the generic kernel are told to do gives the graph's numbers."""
 
-import shutil
-
 import numpy as np
 import pytest
-from support.emulator import Emulator, numbers
+from support.emulator import EMULATED, Emulator, numbers
 from support.exact_graphs import ExactGraph
 from support.running import array
 
 from cudnn_cy._compiler.schedule import Strategy
 
-pytestmark = [pytest.mark.planning, pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")]
+pytestmark = EMULATED
 
 TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 

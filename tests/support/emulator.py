@@ -6,21 +6,27 @@ matmul, pointwise work, reductions, copies and fills, and takes each of cuDNN's 
 
 import ctypes
 import functools
+import shutil
 import struct
 import subprocess
 import tempfile
 from pathlib import Path
 
 import numpy as np
-from support import interpreter
+import pytest
+from support import interpreter, running
 
 from cudnn_cy._compiler import link, pipeline, rewrite, scalars
 from cudnn_cy._compiler.descriptions import _DATA_TYPES
 from cudnn_cy._compiler.policy import Policy
 from cudnn_cy._compiler.target import Target
 from cudnn_cy._core import dtypes, host
+from cudnn_cy._ir.graph import Program
 from cudnn_cy._ir.linear import Geometry
 from cudnn_cy._runtime import steps
+from cudnn_cy._tracing import nests
+
+EMULATED = [pytest.mark.planning, pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")]
 
 _DTYPES = {name: dtype for dtype, name in _DATA_TYPES.items() if dtype != "bool"}
 _NAMES = {"mod": "fmod", "neq": "ne", "swish": "silu", "gelu_approx_tanh": "gelu_tanh"}
@@ -226,3 +232,15 @@ class Emulator:
             view = self._view(place, place.dtype, place.shape, place.strides)
             words.append(view.flat[0].tobytes() if place.buffer.on_host else struct.pack("P", view.ctypes.data))
         host_kernel(call.source)(b"".join(words) + call.constants)
+
+
+def emulate(function, *arrays):
+    """As `running.interpret`, but each value has the digits of its own dtype."""
+    inputs, results = running.trace(function, arrays)
+    stored = [_rounded(x.values, x.dtype) for x in arrays]
+    memory = [allocate(x.nbytes) for x in stored]
+    views = [block.view(x.dtype).reshape(x.shape) for block, x in zip(memory, stored, strict=True)]
+    for view, x in zip(views, stored, strict=True):
+        view[...] = x
+    outputs = iter(Emulator(Program(tuple(inputs), tuple(nests.leaves(results))), views, memory).run())
+    return nests.map_leaves(lambda y: running.Array(next(outputs), y.dtype), results)
