@@ -38,5 +38,12 @@ def test_masked_fill_truncates_a_float_and_keeps_every_digit_of_the_rest(run, va
     check(run(both, x, mask, array(value, "float32")), [np.array([2**24 + 1, filled])] * 2, "int32")
 
 
+@pytest.mark.gpu
+def test_so_it_does_with_a_float_that_is_known_only_when_it_runs():
+    x, mask = np.array([2**24 + 1, 5], np.int32), np.array([False, True])
+    filled = [dnn.masked_fill(x, mask, value).tolist() for value in (2.75, -1.75)]
+    assert filled == [[2**24 + 1, 2], [2**24 + 1, -1]]
+
+
 def test_masked_fill_wraps_an_integer_into_a_lone_element(run):
     check(run(dnn.masked_fill, array(3, "uint8"), array(True, "bool"), array(-4, "int32")), np.array(252), "uint8")
