@@ -62,6 +62,15 @@ def _conv_backward_filter(x, shape, dy, **options):
     return _pulled_back(lambda w: _conv(x, w, **options)[0], torch.zeros(shape), dy), None
 
 
+def _clamp(x, lower, upper):
+    """An element on a bound keeps its gradient. PyTorch's releases differ on that."""
+    y = torch.clamp(x, lower, upper)
+    if not x.requires_grad:
+        return y
+    is_within = (x >= (-torch.inf if lower is None else lower)) & (x <= (torch.inf if upper is None else upper))
+    return torch.where(is_within, x, y.detach())
+
+
 def _dropout(x, p, training, seed):
     """The mask is ours, from the interpreter: it must depend on the seed and the shape alone."""
     ones = Array(np.ones(x.shape), "float64")
@@ -109,6 +118,7 @@ _OURS = {
     "matmul": _epilogue(lambda a, b: (a @ b, None)),
     "add_square": lambda a, b: torch.addcmul(a, b, b),
     "cast": lambda x, dtype: x,  # every result is converted to the dtype of its array
+    **dict.fromkeys(("clamp", "clip"), _clamp),
     "contiguous": lambda x, memory_format: x,
     "clone": lambda x, memory_format: x,
     "dropout": _dropout,
