@@ -3,6 +3,7 @@
 Each array lies inside a larger buffer, which must not change anywhere but in the elements of the results.
 """
 
+import functools
 import random
 
 import pytest
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 from support import examples, verdicts
 from support.drawn_calls import CALLS, SearchedDraw
 from support.running import FLOATS
-from support.searching import searched
+from support.searching import SEED, searched
 
 import cudnn_cy as dnn
 from cudnn_cy._ops import exports
@@ -45,7 +46,7 @@ def from_another_seed(name, data):
 
 
 def search(name, settings, chooser, run, reference, floats=FLOATS, integers=True):
-    @seed(name)
+    @seed(name + SEED)
     @settings
     @given(st.data())
     def agrees(data):
@@ -68,12 +69,12 @@ def test_the_interpreter_agrees_with_pytorch(name, in_pytorch):
 
 @pytest.mark.planning
 @pytest.mark.parametrize("name", NAMES)
-def test_the_planned_calls_agree_with_the_interpreter(name):
+@pytest.mark.parametrize("dynamic", [False, True], ids=["default", "dynamic"])
+def test_the_planned_calls_agree_with_the_interpreter(name, dynamic):
     floats = ["float64"] if name == "ctc_loss" else FLOATS  # cuDNN's call for the others has no rule in the interpreter
+    run = functools.partial(examples.in_planned_memory, dynamic=dynamic)
     # The planned memory holds everything as float64, which the largest integers do not fit.
-    search(
-        name, searched(6), each_choice, examples.in_planned_memory, examples.in_the_interpreter, floats, integers=False
-    )
+    search(name, searched(6), each_choice, run, examples.in_the_interpreter, floats, integers=False)
 
 
 @pytest.mark.gpu

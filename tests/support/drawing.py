@@ -3,8 +3,9 @@
 import random
 
 from hypothesis import given
+from hypothesis import seed as seeded
 from hypothesis import strategies as st
-from support.searching import searched
+from support.searching import SEED, searched
 
 
 def drawn(function, examples, copies=0):
@@ -21,5 +22,5 @@ def drawn(function, examples, copies=0):
         plain = random.Random(seed + len(results))
         results.extend(function(each) for each in [rng, *[plain] * copies])
 
-    example()
+    seeded(SEED or None)(example)()
     return results

@@ -130,10 +130,10 @@ def in_the_interpreter(example):
 class _PlacedMachine(Machine):
     """For arrays of any alignment, and for many runs of one plan."""
 
-    def __init__(self, program, arrays):
+    def __init__(self, program, arrays, policy):
         program = rewrite.simplify(scalars.hoist_scalars(program)[0])
         layouts = [pipeline.Layout(normal_strides(x.shape, x.strides), x.alignment) for x in arrays]
-        self.scheduled = pipeline.schedule_program(program, layouts, Policy(), Target.resolve("h100"))
+        self.scheduled = pipeline.schedule_program(program, layouts, policy, Target.resolve("h100"))
         self.linker, self.same_as = link.Linker(program, self.scheduled.calls, self.scheduled.homes), {}
 
     def run_on(self, arrays):
@@ -141,8 +141,8 @@ class _PlacedMachine(Machine):
         self.run()
 
 
-def in_planned_memory(example):
-    machine = _PlacedMachine(example.program(), example.arrays)
+def in_planned_memory(example, dynamic=False):
+    machine = _PlacedMachine(example.program(), example.arrays, Policy(dynamic=dynamic))
 
     def run(contents):
         arrays = {x: replace(x, values=contents[x]) for x in example.arrays}

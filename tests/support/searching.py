@@ -5,6 +5,7 @@ import os
 from hypothesis import HealthCheck, Phase, settings
 
 EFFORT = int(os.environ.get("CUDNN_CY_TEST_EFFORT", "1"))
+SEED = os.environ.get("CUDNN_CY_TEST_SEED", "")
 
 
 def searched(examples, shrink=True):
