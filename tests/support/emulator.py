@@ -170,7 +170,7 @@ class Emulator:
     def _backend(self, call):
         views, known = {}, {}
         for operation in call.choice.graph:
-            tensors = {name: x for name, x in operation.attributes if getattr(x, "kind", "") == "Tensor"}
+            tensors = operation.tensors
             product, *names = _PRODUCTS.get(operation.kind) or (None, *list(tensors)[1:], next(iter(tensors)))
             *operands, result = (tensors[name] for name in names)
             for tensor in (x for x in tensors.values() if not x.get("is_virtual")):
