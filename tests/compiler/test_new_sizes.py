@@ -5,13 +5,11 @@ from functools import partial
 
 import numpy as np
 import pytest
-from support.running import array, check, execute, interpret, normal, plan, trace
+from support.machine import calls_of
+from support.running import array, check, execute, interpret, normal, plan
 
 import cudnn_cy as dnn
-from cudnn_cy._compiler import pipeline, rewrite, scalars, sharing, versions
-from cudnn_cy._compiler.policy import Policy
-from cudnn_cy._compiler.target import Target
-from cudnn_cy._ir.graph import Program
+from cudnn_cy._compiler import sharing, versions
 
 
 def with_gradients(function):
@@ -140,13 +138,6 @@ def test_dynamic(name):
             agrees(with_gradients(WORK[name]), operands(*sizes))
 
 
-def scheduled(function, arrays, dynamic):
-    inputs, results = trace(function, arrays)
-    program = rewrite.simplify(scalars.hoist_scalars(Program(tuple(inputs), tuple(results)))[0])
-    layouts = [pipeline.Layout(x.spec().strides) for x in arrays]
-    return pipeline.schedule_program(program, layouts, Policy(dynamic=dynamic), Target.resolve("h100")).calls
-
-
 PLANNED = {
     **WORK,
     "large_instance_norm": lambda x, w, bias: dnn.instance_norm(x.mT[..., None].expand(-1, -1, -1, 1024) * bias[0]),
@@ -159,7 +150,7 @@ PLANNED = {
 def test_dynamic_needs_no_new_kernel(name):
     def compiled(sizes, dynamic):
         """The generic kernels' sources, and the operations of the steps that cuDNN compiles."""
-        calls = scheduled(with_gradients(PLANNED[name]), operands(*sizes), dynamic)
+        calls = calls_of(with_gradients(PLANNED[name]), operands(*sizes), dynamic=dynamic)
         sources = {call.source for call in calls if call.kind == "generic"}
         return sources, {call.operations for call in calls if call.kind == "backend" and call.is_slow_to_build}
 

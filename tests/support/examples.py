@@ -6,13 +6,12 @@ import numpy as np
 from support import interpreter, random_elementwise, random_layers, random_shapes  # noqa: F401
 from support.drawn_calls import CALLS, Call, recorder
 from support.guarded import Guarded, Placed
-from support.machine import Machine
+from support.machine import Machine, schedule
 from support.running import FLOATS, Array
 
 import cudnn_cy as dnn
-from cudnn_cy._compiler import link, pipeline, rewrite, scalars
+from cudnn_cy._compiler import link, pipeline
 from cudnn_cy._compiler.policy import Policy
-from cudnn_cy._compiler.target import Target
 from cudnn_cy._tracing import nests
 from cudnn_cy._tracing.recording import normal_strides
 from cudnn_cy._tracing.trace import Trace
@@ -131,9 +130,8 @@ class _PlacedMachine(Machine):
     """For arrays of any alignment, and for many runs of one plan."""
 
     def __init__(self, program, arrays, policy):
-        program = rewrite.simplify(scalars.hoist_scalars(program)[0])
         layouts = [pipeline.Layout(normal_strides(x.shape, x.strides), x.alignment) for x in arrays]
-        self.scheduled = pipeline.schedule_program(program, layouts, policy, Target.resolve("h100"))
+        program, self.scheduled = schedule(program, layouts, policy)
         self.linker, self.same_as = link.Linker(program, self.scheduled.calls, self.scheduled.homes), {}
 
     def run_on(self, arrays):

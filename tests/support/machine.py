@@ -2,22 +2,33 @@
 
 import numpy as np
 from support import interpreter
+from support.running import trace
 
 from cudnn_cy._compiler import link, pipeline, rewrite, scalars
 from cudnn_cy._compiler.policy import Policy
 from cudnn_cy._compiler.target import Target
 from cudnn_cy._core import dtypes
+from cudnn_cy._ir.graph import Program
+
+
+def schedule(program, layouts, policy, overlaps=()):
+    """The program as the compiler rewrites it, and its schedule for an H100."""
+    program = rewrite.simplify(scalars.hoist_scalars(program)[0])
+    return program, pipeline.schedule_program(program, layouts, policy, Target.resolve("h100"), overlaps)
+
+
+def calls_of(function, arrays, **options):
+    inputs, results = trace(function, arrays)
+    program = Program(tuple(inputs), tuple(results) if isinstance(results, list) else (results,))
+    return schedule(program, [pipeline.Layout(x.spec().strides) for x in arrays], Policy(**options))[1].calls
 
 
 class Machine:
     """A byte address holds one float64. What nothing has written, and all that a step's workspace covers, is NaN."""
 
     def __init__(self, program, arrays, overlaps=(), policy=None):
-        program = rewrite.simplify(scalars.hoist_scalars(program)[0])
         layouts = [pipeline.Layout(tuple(s // x.itemsize for s in x.strides)) for x in arrays]
-        self.scheduled = pipeline.schedule_program(
-            program, layouts, policy or Policy(), Target.resolve("h100"), overlaps
-        )
+        program, self.scheduled = schedule(program, layouts, policy or Policy(), overlaps)
         self.linker = link.Linker(program, self.scheduled.calls, self.scheduled.homes)
         self.arena = np.full(self.linker.arena, np.nan)
         self.same_as = {other: written for written, other, _ in overlaps}
