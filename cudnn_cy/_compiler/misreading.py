@@ -1,4 +1,4 @@
-"""Convolutions that the engines which compile at run time accept, and then read wrongly."""
+"""Products that the engines which compile at run time accept, and then read wrongly or crash on."""
 
 from __future__ import annotations
 
@@ -11,6 +11,9 @@ from cudnn_cy._compiler.descriptions import Graph
 def fault(graph: Graph, notes: Set[b.BackendNumericalNote]) -> str | None:
     """What such an engine, with these notes, would do wrong."""
     first, geometry = graph[0], graph[0].get("conv_desc")
+    has_tensor_cores = b.BackendNumericalNote.TENSOR_CORE in notes
+    if first.kind == "OperationMatmul" and not has_tensor_cores and _selects(graph):
+        return "some engines end the process while they write a selection into their kernel"
     if geometry is None:
         return None
     is_transposed = first.kind.endswith("BackwardData")
@@ -23,9 +26,13 @@ def fault(graph: Graph, notes: Set[b.BackendNumericalNote]) -> str | None:
     # They tell the layout by the result alone, and one of a single pixel is in both.
     if any(tensor.get("strides")[1] != 1 for tensor in first.tensors.values()):
         return "some engines take every operand to have its channels last"
-    if b.BackendNumericalNote.TENSOR_CORE not in notes and (is_transposed or _reads_an_image(graph)):
+    if not has_tensor_cores and (is_transposed or _reads_an_image(graph)):
         return "some engines read an operand of the pointwise work one pixel off"
     return None
+
+
+def _selects(graph: Graph) -> bool:
+    return any(operation.get("tdesc") for operation in graph)
 
 
 def _reads_an_image(graph: Graph) -> bool:

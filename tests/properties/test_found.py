@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 from support import reference
+from support.machine import calls_of
+from support.project import apart
 from support.running import array, channels_last, check, execute, interpret, normal, plan
 
 import cudnn_cy as dnn
@@ -246,3 +248,31 @@ def test_a_depthwise_transposed_convolution_with_uneven_padding(run, rng, channe
 def test_that_one_has_a_precompiled_engine(rng, channels):
     steps = plan(*uneven_depthwise(rng, channels)).steps
     assert [step.engine_kind for step in steps if step.kind == "backend"] == ["precompiled single"]
+
+
+def clamped_vector(rng, rows, columns):
+    def function(x, w, bias):
+        return dnn.clamp(dnn.linear(x, w, bias), -1, 1)
+
+    return function, *(normal(rng, shape, "float16", scale=0.3) for shape in ((rows, 64), (columns, 64), (columns,)))
+
+
+VECTORS = pytest.mark.parametrize(("rows", "columns"), [(1, 32), (130, 1)])
+
+
+@VECTORS
+def test_a_choice_after_a_product_with_a_vector(run, rng, rows, columns):
+    function, x, w, bias = clamped_vector(rng, rows, columns)
+    check(run(function, x, w, bias), np.clip(x.values @ w.values.T + bias.values, -1, 1), "float16")
+
+
+@pytest.mark.planning
+@VECTORS
+@apart()
+def test_writing_its_kernel_does_not_end_the_process(rows, columns):
+    """Without a GPU, cuDNN gets as far as loading the kernel."""
+    function, *arrays = clamped_vector(np.random.default_rng(0), rows, columns)
+    (call,) = calls_of(function, arrays)
+    assert call.operations[0] == "matmul"
+    for candidate in {candidate.index: candidate for candidate in call.choice.rivals()}.values():
+        call.choice.attempt(candidate)
