@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Set
 
 from cudnn_cy import bindings as b
-from cudnn_cy._compiler.descriptions import Graph
+from cudnn_cy._compiler.descriptions import Description, Graph
 
 
 def fault(graph: Graph, notes: Set[b.BackendNumericalNote]) -> str | None:
@@ -21,14 +21,21 @@ def fault(graph: Graph, notes: Set[b.BackendNumericalNote]) -> str | None:
         return "some engines do not flip the filter"
     if is_transposed and geometry.get("pre_paddings") != geometry.get("post_paddings"):
         return "some engines ignore uneven padding"
-    if len(graph) == 1:
+    if len(graph) == 1 and not has_tensor_cores:
         return None
-    # They tell the layout by the result alone, and one of a single pixel is in both.
-    if any(tensor.get("strides")[1] != 1 for tensor in first.tensors.values()):
-        return "some engines take every operand to have its channels last"
+    # Those for fusion tell the layout by the result alone, and one of a single pixel is in both. Those for a lone
+    # gradient accept channels first, and get some sizes wrong.
+    if not all(map(_has_channels_last, first.tensors.values())):
+        return "some engines are right only if every operand has its channels last"
     if not has_tensor_cores and (is_transposed or _reads_an_image(graph)):
         return "some engines read an operand of the pointwise work one pixel off"
     return None
+
+
+def _has_channels_last(tensor: Description) -> bool:
+    """Also by the stride of a last axis of size 1, which they take for that of the batch if it has one pixel."""
+    strides = tensor.get("strides")
+    return bool(strides[1] == 1 and strides[-1] == tensor.get("dimensions")[1])
 
 
 def _selects(graph: Graph) -> bool:

@@ -276,3 +276,37 @@ def test_writing_its_kernel_does_not_end_the_process(rows, columns):
     assert call.operations[0] == "matmul"
     for candidate in {candidate.index: candidate for candidate in call.choice.rivals()}.values():
         call.choice.attempt(candidate)
+
+
+def gate(rng, dtype, image, activation):
+    """As in a squeeze-and-excitation block."""
+
+    def function(x, w, bias):
+        return activation(getattr(dnn, f"conv{len(image)}d")(x, w, bias))
+
+    return function, *(normal(rng, shape, dtype, scale=0.3) for shape in ((8, 32, *image), (16, 32, *image), (16,)))
+
+
+PIXELS = pytest.mark.parametrize("image", [(1,), (1, 1), (1, 1, 1)], ids=str)
+
+
+@PIXELS
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+@pytest.mark.parametrize("activation", [dnn.sigmoid, dnn.relu])
+def test_a_batch_of_single_pixels(run, rng, dtype, image, activation):
+    call = gate(rng, dtype, image, activation)
+    check(run(*call), interpret(*call).values, dtype)
+
+
+@pytest.mark.planning
+@PIXELS
+def test_they_stay_fused_and_have_their_channels_last(rng, image):
+    function, *arrays = gate(rng, "float16", image, dnn.sigmoid)
+    (call,) = calls_of(function, arrays)
+    assert [call.choice.graph[0].get(name).get("strides")[-1] for name in "xwy"] == [32, 32, 16]
+
+
+def test_so_does_their_gradient(run, rng):
+    w, dy = normal(rng, (8, 32, 1, 1), "float16"), normal(rng, (3, 8, 1, 1), "float16")
+    dx = run(lambda w, dy: abs(dnn.conv_backward_data((3, 32, 1, 1), w, dy)), w, dy)
+    check(dx, abs(reference.conv_backward_data((3, 32, 1, 1), w.values, dy.values)), "float16")

@@ -155,7 +155,9 @@ def _add(
     compute = "int32" if dtype == "int8" else promotion.accumulator(dtype)
     # The fusion engines take no convolution of one spatial axis, so it gets a second of size 1.
     extra = (1,) * (y.ndim == 3)
-    seen_order = order if not extra else places.row_major(4) if order[1] == 1 else places.channels_last(4)
+    # Single pixels are in both layouts, and the fusion engines need to be told that the channels are last.
+    are_pixels = bool(nodes[1:]) and all(max(value.shape[2:]) == 1 for value in (*node.inputs, y))
+    seen_order = (places.row_major if order[1] == 1 and not are_pixels else places.channels_last)(y.ndim + len(extra))
 
     def seen(place: Place) -> Place:
         return place._replace(
