@@ -44,7 +44,7 @@ class Erratum:
     cudnn: a release or a range of them: "9.23", "9.8..9.14", "..9.10.1".
     gpus: compute capabilities ("8.6", or "10" for every 10.x), or parts of a GPU's name ("H100").
     dtypes: of the operation's first operand.
-    shapes: a pattern for each of its first operands, such as "*, 3, 100..200, *".
+    shapes: a pattern for each of its first operands, and then results, such as "*, 3, 100..200, *".
     elements: a range for the size of its largest operand or result, such as "1000000..".
     """
 
@@ -137,12 +137,12 @@ def matches(erratum: Erratum, step: Sequence[Node]) -> bool:
 
 
 def _is_about(erratum: Erratum, node: Node) -> bool:
-    if node.name not in erratum.operations or len(erratum.shapes) > len(node.inputs):
-        return False
     values = (*node.inputs, *node.outputs)
+    if node.name not in erratum.operations or len(erratum.shapes) > len(values):
+        return False
     if erratum.dtypes and next((value for value in values if not value.weak), values[0]).dtype not in erratum.dtypes:
         return False
-    for pattern, value in zip(erratum.shapes, node.inputs, strict=False):
+    for pattern, value in zip(erratum.shapes, values, strict=False):
         sizes = pattern.split(",") if pattern else []
         if len(sizes) != value.ndim or not all(map(functools.partial(_is_within, "shapes"), sizes, value.shape)):
             return False

@@ -310,3 +310,10 @@ def test_so_does_their_gradient(run, rng):
     w, dy = normal(rng, (8, 32, 1, 1), "float16"), normal(rng, (3, 8, 1, 1), "float16")
     dx = run(lambda w, dy: abs(dnn.conv_backward_data((3, 32, 1, 1), w, dy)), w, dy)
     check(dx, abs(reference.conv_backward_data((3, 32, 1, 1), w.values, dy.values)), "float16")
+
+
+def test_the_gradient_of_a_depthwise_filter_is_summed_in_float32(run, rng):
+    x, dy = (normal(rng, (64, 16, 32, 32), "float16", "channels_last") for _ in range(2))
+    dw = run(lambda x, dy: dnn.conv_backward_filter(x, (16, 1, 3, 3), dy, padding=1, groups=16), x, dy)
+    expected = reference.conv_backward_filter(x.values, (16, 1, 3, 3), dy.values, padding=1, groups=16)
+    check(dw, expected, "float16", tolerance=1e-3)
