@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
-import math
 import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,7 +13,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from cudnn_cy import bindings as b
-from cudnn_cy._compiler import cache, descriptions, disk, misreading, sharing, versions
+from cudnn_cy._compiler import cache, descriptions, disk, misreading, preferences, sharing, versions
 from cudnn_cy._compiler.descriptions import Graph, Refused
 from cudnn_cy._compiler.policy import Policy
 from cudnn_cy._compiler.target import Target
@@ -27,9 +26,6 @@ _INEXACT = {Note.REDUCED_PRECISION_REDUCTION, Note.FFT, Note.WINOGRAD_TILE_6x6, 
 _TUNING_MODES = (b.BackendHeurMode.A, b.BackendHeurMode.B, b.BackendHeurMode.FALLBACK)
 # How many engine configurations autotuning times. Each of the second kind must be compiled first.
 MOST_PRECOMPILED, MOST_COMPILED = 16, 4
-_THROUGH_CUBLAS_LT = (58, 63)  # of the engines for a lone convolution; no note tells them
-# Up to these, any engine finishes a convolution before the host has queued the next.
-_SMALL_RESULT, _SMALL_DEPTH, _SMALL_PRODUCTS = 1 << 17, 128, 1 << 22
 
 
 @dataclass
@@ -53,9 +49,12 @@ class Candidate:
             return 0
 
     @cached_property
+    def knobs(self) -> dict[int, int]:
+        return {int(k.knob_type): k.knob_value for k in self.config.knob_choices} if self.config else {}
+
+    @cached_property
     def identity(self) -> str:
-        knobs = sorted((int(k.knob_type), k.knob_value) for k in self.config.knob_choices) if self.config else []
-        return f"{self.index} {knobs}"
+        return f"{self.index} {sorted(self.knobs.items())}"
 
 
 class Built(NamedTuple):
@@ -122,7 +121,7 @@ class Choice:
         if candidate.config is None or not (is_tuned or candidate.compiled_at_run_time):
             return
         record = {"index": candidate.index, "identity": candidate.identity, "is_tuned": is_tuned, "plan": None}
-        record["passed_over"] = self.passed_over
+        record |= {"passed_over": self.passed_over, "notes": sorted(map(int, candidate.notes))}
         if candidate.compiled_at_run_time:
             with contextlib.suppress(b.CudnnError):  # not every engine can be written out
                 record["plan"] = built.plan.json_representation
@@ -131,10 +130,10 @@ class Choice:
             disk.store(self._key, "plan", label, json.dumps(record).encode())
 
     def rivals(self) -> list[Candidate]:
-        """What autotuning should time, starting with the heuristics' own choice."""
+        """What autotuning should time, starting with the usual choice."""
         distinct: dict[str, Candidate] = {}
         with self._lock:
-            for candidate in self._search(_TUNING_MODES):
+            for candidate in preferences.reordered(self.graph, self.target, self._search(_TUNING_MODES)):
                 distinct.setdefault(candidate.identity, candidate)
         found = distinct.values()
         slow = [candidate for candidate in found if candidate.compiled_at_run_time][MOST_COMPILED:]
@@ -144,8 +143,7 @@ class Choice:
     def _next(self) -> Candidate | None:
         """Asks anew each time: to keep the dozens of other suggestions for every cached graph costs far more."""
         found = self._search((b.BackendHeurMode.A, b.BackendHeurMode.FALLBACK))
-        if _is_small_convolution(self.graph):
-            found = _cheapest_launch_first(found)
+        found = preferences.reordered(self.graph, self.target, found)
         candidate = next(itertools.islice(found, self._taken, None), None)
         self._taken += 1
         self.passed_over = sorted(self._met)
@@ -157,7 +155,10 @@ class Choice:
             return False
         record = json.loads(payload)
         if record["plan"]:
-            self.built = self._finalized(Candidate(None, record["index"], True), json_representation=record["plan"])
+            stored = Candidate(None, record["index"], True, frozenset(map(Note, record.get("notes", ()))))
+            if misreading.fault(self.graph, stored.notes):  # it may be from before the fault was known
+                return False
+            self.built = self._finalized(stored, json_representation=record["plan"])
             self.candidate = self.built.candidate if self.built else None
         else:
             self.candidate = next((c for c in self._search(_TUNING_MODES) if c.identity == record["identity"]), None)
@@ -298,24 +299,3 @@ def choose(graph: Graph, policy: Policy, target: Target, avoided: tuple[int, ...
     if choice.candidate is None:
         raise NoEngine(choice)
     return choice
-
-
-def _is_small_convolution(graph: Graph) -> bool:
-    if len(graph) > 1 or graph[0].kind != "OperationConvolutionForward":
-        return False
-    depth = math.prod(graph[0].get("w").get("dimensions")[1:])
-    size = math.prod(graph[0].get("y").get("dimensions"))
-    return size <= _SMALL_RESULT and depth <= _SMALL_DEPTH and depth * size <= _SMALL_PRODUCTS
-
-
-def _cheapest_launch_first(candidates: Iterator[Candidate]) -> Iterator[Candidate]:
-    """The heuristics rank by GPU time alone, and a launch through cuBLASLt takes the host a quarter longer."""
-    passed_over: list[Candidate] = []
-    for candidate in candidates:
-        is_alike = not passed_over or (candidate.notes == passed_over[0].notes and not candidate.compiled_at_run_time)
-        if is_alike and candidate.index not in _THROUGH_CUBLAS_LT:
-            yield candidate
-            break
-        passed_over.append(candidate)
-    yield from passed_over
-    yield from candidates

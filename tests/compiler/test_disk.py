@@ -4,10 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from support.project import run_python
+from support.running import normal
 
 import cudnn_cy as dnn
 from cudnn_cy._cli import main
-from cudnn_cy._compiler import disk
+from cudnn_cy._compiler import disk, misreading
 
 
 @pytest.fixture(autouse=True)
@@ -118,3 +119,17 @@ def test_a_plan_outlives_the_caches():
     plan = dnn.fuse(dnn.relu).compile(x)
     dnn.cache.clear()
     assert np.array_equal(plan(x), np.maximum(x, 0))
+
+
+@pytest.mark.gpu
+def test_a_stored_kernel_is_not_used_once_its_engine_is_known_to_be_wrong(monkeypatch):
+    x, w = (normal(np.random.default_rng(0), (16, 16, n, n), "float16", "channels_last").spec() for n in (8, 3))
+
+    def kinds():
+        dnn.cache.clear(disk=False)
+        steps = dnn.fuse(lambda x, w: dnn.sigmoid(dnn.conv2d(x, w))).compile(x, w).steps
+        return [step.engine_kind for step in steps if "conv" in step.operations]
+
+    assert kinds() == kinds() == ["generic fusion"]
+    monkeypatch.setattr(misreading, "fault", lambda graph, notes: "it is wrong")
+    assert kinds() == ["precompiled single"]

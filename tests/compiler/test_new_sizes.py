@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 from support.machine import calls_of
-from support.running import array, check, execute, interpret, normal, plan
+from support.running import Array, array, check, execute, interpret, normal, plan
 
 import cudnn_cy as dnn
 from cudnn_cy._compiler import sharing, versions
@@ -65,6 +65,19 @@ def test_the_kernel_cache_is_used(name, monkeypatch):
     for length in range(300, 304):
         dnn.fuse(SHARED[name]).compile(*(x.spec() for x in operands(3, length, 320)))
     assert len(caches) == 4 > len(set(map(id, caches)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("length", [1024, 1032, 4096])
+def test_a_large_rms_norm(dtype, length):
+    """It gets another engine than the heuristics' first."""
+    rng = np.random.default_rng(0)
+    for rows in (1024, 1501, 1027, 9):
+        x, weight = normal(rng, (rows, length), dtype), normal(rng, (length,), dtype)
+        y = dnn.rms_norm(x.on_gpu(), (length,), weight.on_gpu(), 1e-5)
+        expected = x.values / np.sqrt(np.mean(x.values**2, -1, keepdims=True) + 1e-5) * weight.values
+        check(Array(y.numpy(), dtype), expected, dtype)
 
 
 @pytest.mark.gpu
