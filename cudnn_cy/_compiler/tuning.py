@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+import logging
 import sys
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cudnn_cy import bindings as b
 from cudnn_cy._compiler import memory
@@ -24,6 +27,7 @@ from cudnn_cy._runtime.executable import Executable
 QUIET_SECONDS = 1.0
 ROUNDS = 3
 MARGIN = 0.98  # a later candidate must win by more than noise
+COMPARED_BYTES = 1 << 20  # at each end of a result
 
 
 class Progress:
@@ -44,24 +48,49 @@ class Progress:
 
 
 class Scratch:
-    """Stand-ins for arrays, with their layout and alignment. Floats are random, since zeros run faster."""
+    """Stand-ins for arrays, with their layout and alignment. Operands are random, since zeros run faster."""
 
     def __init__(self, workshop: Workshop, places: Sequence[Place]) -> None:
         sizes = [memory.rounded(place.span * dtypes.itemsize(place.dtype) + 16) for place in places]
         self._memory = Allocation(sum(sizes))
-        self._numbers = [np.ones(4, place.dtype) if place.buffer.on_host else None for place in places]
+        self._numbers = [_number(place) if place.buffer.on_host else None for place in places]
+        self._workshop, self._regions = workshop, []
         self.addresses = []
         start = self._memory.ptr
         for place, size, number in zip(places, sizes, self._numbers, strict=True):
             address = start + reach_back(place.shape, place.strides) * dtypes.itemsize(place.dtype)
             self.addresses.append(address + (place.alignment - address) % 16 if number is None else number.ctypes.data)
             workshop.tile(start, size, _sample(place.dtype))
+            self._regions.append((place, start, size))
             start += size
+
+    def results(self, executable: Executable, written: Sequence[Place]) -> list[tuple[str, NDArray[np.float64]]]:
+        """The dtype and both ends of each array in `written`, after a run. Whatever it leaves out holds zeros."""
+        buffers = {place.buffer for place in written}
+        regions = [region for region in self._regions if region[0].buffer in buffers]
+        for _, start, size in regions:
+            self._workshop.tile(start, size, bytes(1 << 16))
+        executable.run([], [], self._workshop.stream)
+        found = []
+        for place, start, size in regions:
+            length = min(size, COMPARED_BYTES)
+            content = b"".join(self._workshop.download(end, length) for end in sorted({start, start + size - length}))
+            elements = np.frombuffer(content, host.storage_dtype(place.dtype))
+            found.append((place.dtype, host.convert(elements, place.dtype, "float64")))
+        return found
+
+
+def _number(place: Place) -> NDArray[Any]:
+    """A literal keeps its value: an engine may take the -inf of a mask for granted."""
+    with np.errstate(over="ignore"):
+        return np.full(4, place.buffer.data if place.buffer.kind == "literal" else 1, place.dtype)
 
 
 @functools.cache
 def _sample(dtype: str) -> bytes:
-    values = np.random.default_rng(0).standard_normal(4096) / 8 * dtypes.is_floating(dtype)
+    values = np.random.default_rng(0).standard_normal(4096) * (
+        1 / 8 if dtypes.is_floating(dtype) else 2 * (dtype == "int8")
+    )
     return host.to_storage(values, dtype)[0].tobytes()
 
 
@@ -104,6 +133,27 @@ def _tune(call: BackendCall, workshop: Workshop) -> None:
             Executable(device, [steps.BackendStep(r.plan, r.lock, list(call.bound), addresses)], r.workspace, 0, 0)
             for r in rivals
         ]
-        rivals = [rivals[fastest(workshop, executables, [])]]
+        while (best := fastest(workshop, executables, [])) and not _agree(
+            scratch, call, executables[0], executables[best]
+        ):
+            message = "autotune passes over engine %s for %s: its results differ from those of engine %s"
+            wrong, first = rivals[best].candidate.index, rivals[0].candidate.index
+            logging.getLogger("cudnn_cy").info(message, wrong, " + ".join(call.operations), first)
+            del rivals[best], executables[best]
+        rivals = [rivals[best]]
     if rivals:
         choice.adopt(rivals[0], is_tuned=True)
+
+
+def _agree(scratch: Scratch, call: BackendCall, first: Executable, rival: Executable) -> bool:
+    """An engine that skips work wins the race. The limit is wide, since it is such faults that this looks for."""
+    try:
+        expected = scratch.results(first, call.writes)
+    except (MemoryError, b.NotSupportedError):  # then the first is no choice at all
+        return True
+    for (dtype, wanted), (_, found) in zip(expected, scratch.results(rival, call.writes), strict=True):
+        is_finite = np.isfinite(wanted)
+        limit = np.abs(wanted[is_finite]).max(initial=0) / (4 if dtypes.itemsize(dtype) == 1 else 32)
+        if not (np.abs(found[is_finite] - wanted[is_finite]) <= limit).all():
+            return False
+    return True

@@ -10,7 +10,7 @@ from support.project import apart
 from support.running import check, fetch, normal
 
 import cudnn_cy as dnn
-from cudnn_cy._compiler import tuning
+from cudnn_cy._compiler import engines, misreading, pipeline, tuning
 
 
 @pytest.fixture(autouse=True)
@@ -56,6 +56,28 @@ def test_a_tuned_choice_comes_back_from_the_disk(monkeypatch):
     second = dnn.fuse(network).compile(x.spec(), w.spec(), autotune=True)
     assert second.steps == first.steps
     check(fetch(second(x.on_gpu(), w.on_gpu())), expected(x, w), "float16")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+def test_the_fastest_engine_is_taken_only_if_it_agrees(layout, monkeypatch):
+    """With cuDNN 9.19 on an H100, the engine that compiles is wrong for contiguous arrays. Here it wins the race."""
+    rng, rivals, raced = np.random.default_rng(0), engines.Choice.rivals, []
+    dy, w = normal(rng, (1, 32, 13, 13), "float16", layout), normal(rng, (32, 8, 2, 2), "float16", layout)
+
+    def the_first_and_those_that_compile(choice):
+        raced[:] = [each for rank, each in enumerate(rivals(choice)) if rank == 0 or each.compiled_at_run_time]
+        return raced
+
+    monkeypatch.setattr(misreading, "fault", lambda graph, notes: None)
+    monkeypatch.setattr(engines.Choice, "rivals", the_first_and_those_that_compile)
+    monkeypatch.setattr(tuning, "fastest", lambda workshop, executables, *_: len(executables) - 1)
+    monkeypatch.setattr(pipeline, "_tuned_strategy", lambda program, usual, *_: usual)
+    tuned = dnn.fuse(dnn.conv_transpose2d).compile(dy.spec(), w.spec(), autotune=True)
+    right = reference.conv_backward_data((1, 8, 14, 14), w.values, dy.values)
+    check(fetch(tuned(dy.on_gpu(), w.on_gpu())), right, "float16")
+    if layout == "channels_last":
+        assert tuned.steps[0].engine == raced[-1].index
 
 
 @pytest.mark.gpu
