@@ -1,7 +1,7 @@
 """Any valid graph runs, agrees with float64, and leaves its arithmetic in half and float to cuDNN."""
 
 import pytest
-from support.random_graphs import RandomGraph
+from support.random_graphs import ProductGraph, RandomGraph
 from support.running import execute, interpret, mismatch, plan
 
 import cudnn_cy as dnn
@@ -58,3 +58,10 @@ def test_agrees_for_varying_sizes_too(seed):
     graph = RandomGraph(seed)
     with dnn.options(dynamic=True):
         assert_agrees(graph, execute(graph.function, *graph.inputs))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", SEEDS[:50])
+def test_pointwise_work_after_a_product(seed):
+    graph = ProductGraph(seed)
+    assert_agrees(graph, execute(graph.function, *graph.inputs))

@@ -11,16 +11,17 @@ from cudnn_cy._core import dtypes
 from cudnn_cy._ir.graph import Program
 
 
-def schedule(program, layouts, policy, overlaps=()):
-    """The program as the compiler rewrites it, and its schedule for an H100."""
+def schedule(program, layouts, policy, overlaps=(), target="h100"):
+    """The program as the compiler rewrites it, and its schedule."""
     program = rewrite.simplify(scalars.hoist_scalars(program)[0])
-    return program, pipeline.schedule_program(program, layouts, policy, Target.resolve("h100"), overlaps)
+    return program, pipeline.schedule_program(program, layouts, policy, Target.resolve(target), overlaps)
 
 
-def calls_of(function, arrays, **options):
+def calls_of(function, arrays, target="h100", **options):
     inputs, results = trace(function, arrays)
     program = Program(tuple(inputs), tuple(results) if isinstance(results, list) else (results,))
-    return schedule(program, [pipeline.Layout(x.spec().strides) for x in arrays], Policy(**options))[1].calls
+    layouts = [pipeline.Layout(x.spec().strides) for x in arrays]
+    return schedule(program, layouts, Policy(**options), target=target)[1].calls
 
 
 class Machine:

@@ -18,7 +18,6 @@ import cudnn_cy as dnn
 # Each operation may round, so these are a few times those for a single one.
 TOLERANCES = {"bfloat16": 8e-2, "float16": 1e-2, "float32": 5e-5, "float64": 1e-11}
 _ROUNDING = {"bfloat16": 2.0**-9, "float16": 2.0**-11, "float32": 2.0**-24, "float64": 2.0**-53}
-_MOST_ELEMENTS = 6000
 
 
 @dataclass
@@ -32,6 +31,8 @@ class Step:
 class RandomGraph:
     """`function(*inputs)` should give `expected`, to within `tolerance` of each output's size or of 1."""
 
+    most_elements = 6000
+
     def __init__(self, seed):
         self.rng = np.random.default_rng(seed)
         self.seed = seed
@@ -40,10 +41,7 @@ class RandomGraph:
         self.inputs, self.steps, self.values = [], [], []
         self.rounded = []  # each value as it would be if every step rounded more than it can
         self.last = self.input(self._first_shape())
-        length = self.rng.integers(2, 13)
-        while len(self._computed()) < length:
-            source = self.last if self.rng.random() < 0.8 else self.pick([0, *self._computed()])
-            self._attempt(self.pick(_MAKERS), source)
+        self._grow()
         used = {operand for step in self.steps for operand in step.operands}
         self.outputs = [index for index in self._computed() if index not in used or self.rng.random() < 0.1]
         self.expected = [self.values[index] for index in self.outputs]
@@ -87,6 +85,16 @@ class RandomGraph:
         earlier = [other for other in [0, *self._computed()] if other != index and self.values[other].shape == shape]
         return self.pick(earlier) if earlier and self.rng.random() < 0.5 else self.broadcast_input(shape)
 
+    def width(self, usual):
+        """Of a product's result."""
+        return self.pick(usual)
+
+    def _grow(self):
+        length = self.rng.integers(2, 13)
+        while len(self._computed()) < length:
+            source = self.last if self.rng.random() < 0.8 else self.pick([0, *self._computed()])
+            self._attempt(self.pick(_MAKERS), source)
+
     def _computed(self):
         return [index for index, step in enumerate(self.steps) if step.traced]
 
@@ -94,7 +102,7 @@ class RandomGraph:
         rank = self.pick([0, 1, 2, 2, 3, 3, 4, 4, 4, 4, 4, 5, 5, 6, 7, 8])
         sizes = [1, 2, 3, 5, 7, 8, 9, 13, 16] if rank <= 4 else [1, 2, 3, 4, 5, 7] if rank == 5 else [1, 2, 2, 3]
         shape = [self.pick(sizes) for _ in range(rank)]
-        return shape if math.prod(shape) <= _MOST_ELEMENTS else self._first_shape()
+        return shape if math.prod(shape) <= self.most_elements else self._first_shape()
 
     def _attempt(self, maker, source):
         """Adds the maker's step, unless it does not apply or its result is ill-conditioned."""
@@ -107,7 +115,7 @@ class RandomGraph:
                 rounded = rounded * (1 + self.rng.choice([-2, 2], value.shape) * _ROUNDING[self.dtype])
                 size, error = np.abs(value).max(initial=1), np.abs(rounded - value).max(initial=0)
             if (
-                0 < value.size <= _MOST_ELEMENTS
+                0 < value.size <= self.most_elements
                 and value.ndim <= 8
                 and size < 100
                 and error < self.tolerance * size / 3
@@ -118,6 +126,29 @@ class RandomGraph:
                 self.rounded.append(np.asarray(rounded))
                 return
         del self.steps[steps:], self.values[steps:], self.rounded[steps:], self.inputs[inputs:]
+
+
+class ProductGraph(RandomGraph):
+    """A convolution or matmul in sizes that the fusion engines take, and pointwise work on its result."""
+
+    most_elements = 100_000
+
+    def width(self, usual):
+        return self.pick([1, 4, 8, 16, 24, 32, 64, 72, 128])
+
+    def _first_shape(self):
+        self.product = self.pick([_convolution, _product])
+        batch, channels = self.pick([1, 2, 3]), self.width(None)
+        if self.product is _product:
+            return [batch, self.pick([1, 7, 16, 33, 64, 130]), channels][self.pick([0, 1]) :]
+        return [batch, channels, *(self.pick([1, 3, 4, 7, 8]) for _ in range(self.pick([1, 2, 2, 2, 3])))]
+
+    def _grow(self):
+        while not self._computed():
+            self._attempt(self.product, 0)
+        length = self.rng.integers(2, 6)
+        while len(self._computed()) < length:
+            self._attempt(self.pick([_unary] * 4 + [_binary] * 5 + [_where, _reduction]), self.last)
 
 
 _UNARY = {
@@ -191,7 +222,7 @@ def _convolution(graph, x, shape):
         return None
     axes, channels = len(shape) - 2, shape[1]
     groups = graph.pick([1, 1, 1, graph.pick([count for count in range(1, channels + 1) if channels % count == 0])])
-    width = graph.pick([1, 3, 5, 8, 16] if groups == 1 else [1, 2])
+    width = graph.width([1, 3, 5, 8, 16]) if groups == 1 else graph.pick([1, 2])
     kernel, stride, dilation = (
         tuple(graph.pick(options) for _ in range(axes)) for options in ([1, 2, 3, 3], [1, 1, 2], [1, 1, 1, 2])
     )
@@ -221,7 +252,7 @@ def _convolution(graph, x, shape):
 def _product(graph, x, shape):
     if not shape:
         return None
-    width, form = graph.pick([1, 3, 7, 8, 16, 17]), graph.pick(["linear", "right", "right", "left"])
+    width, form = graph.width([1, 3, 7, 8, 16, 17]), graph.pick(["linear", "right", "right", "left"])
     if form == "linear":
         operands = [x, graph.input((width, shape[-1]), shape[-1] ** -0.5), graph.input((width,))]
         return Step("linear", operands, dnn.linear, lambda x, w, bias: x @ w.T + bias)
