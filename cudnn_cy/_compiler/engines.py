@@ -295,6 +295,8 @@ class NoEngine(Refused):
 
 
 def choose(graph: Graph, policy: Policy, target: Target, avoided: tuple[int, ...] = ()) -> Choice:
+    if misreading.crashes_the_heuristics(graph):
+        raise Refused("cuDNN would end the process while it looks for an engine")
     choice = cache.cached((graph, policy, target, avoided), lambda: Choice(graph, policy, target, avoided))
     if choice.candidate is None:
         raise NoEngine(choice)

@@ -1,15 +1,15 @@
-"""Products that the engines which compile at run time accept, and then read wrongly or crash on."""
+"""Products that cuDNN's engines accept and then read wrongly, or crash on."""
 
 from __future__ import annotations
 
-from collections.abc import Set
+from collections.abc import Iterator, Set
 
 from cudnn_cy import bindings as b
 from cudnn_cy._compiler.descriptions import Description, Graph
 
 
 def fault(graph: Graph, notes: Set[b.BackendNumericalNote]) -> str | None:
-    """What such an engine, with these notes, would do wrong."""
+    """What an engine that compiles at run time, and has these notes, would do wrong."""
     first, geometry = graph[0], graph[0].get("conv_desc")
     has_tensor_cores = b.BackendNumericalNote.TENSOR_CORE in notes
     if first.kind == "OperationMatmul" and not has_tensor_cores and _selects(graph):
@@ -30,6 +30,24 @@ def fault(graph: Graph, notes: Set[b.BackendNumericalNote]) -> str | None:
     if not has_tensor_cores and (is_transposed or _reads_an_image(graph)):
         return "some engines read an operand of the pointwise work one pixel off"
     return None
+
+
+def crashes_the_heuristics(graph: Graph) -> bool:
+    """The cuBLASLt engine takes any sum of two multiples for alpha * A @ B + beta * C, even if there is no C."""
+    if graph[0].kind != "OperationMatmul":
+        return False
+    product, multiples = graph[0].get("cdesc"), set[Description]()
+    for result, operands in _in_mode(graph, b.PointwiseMode.MUL):
+        if product in operands or operands & multiples:
+            multiples.add(result)
+    return any(len(operands & multiples) == 2 for _, operands in _in_mode(graph, b.PointwiseMode.ADD))
+
+
+def _in_mode(graph: Graph, mode: b.PointwiseMode) -> Iterator[tuple[Description, set[Description]]]:
+    """The result and the operands of each such binary operation."""
+    for operation in graph:
+        if (pointwise := operation.get("pw_descriptor")) and pointwise.get("mode") == mode:
+            yield operation.get("ydesc"), {operation.get("xdesc"), operation.get("bdesc")}
 
 
 def _has_channels_last(tensor: Description) -> bool:

@@ -278,6 +278,33 @@ def test_writing_its_kernel_does_not_end_the_process(rows, columns):
         call.choice.attempt(candidate)
 
 
+SUMS = {
+    "of arrays": lambda p, u: p * u + u[0] * p,
+    "of numbers": lambda p, u: dnn.relu(p * 2 + p * 0.75),
+    "of a square": lambda p, u: p * p + p * u + u,
+    "in two steps": lambda p, u: p * u[0, 0] + p * p * 0.75,
+    "of a cast": lambda p, u: (p.to("float32") + p * u).to("float16"),
+}
+
+
+def sum_of_multiples(rng, name):
+    return lambda a, b, u: SUMS[name](a @ b, u), *(normal(rng, (2, 16, 16), "float16") for _ in range(3))
+
+
+@pytest.mark.planning
+@pytest.mark.parametrize("name", SUMS)
+@apart()
+def test_a_sum_of_two_multiples_of_a_product_does_not_end_the_process(name):
+    assert plan(*sum_of_multiples(np.random.default_rng(0), name)).steps[0].operations[0] == "matmul"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", SUMS)
+def test_that_sum_is_right(rng, name):
+    call = sum_of_multiples(rng, name)
+    check(execute(*call), interpret(*call).values, "float16")
+
+
 def gate(rng, dtype, image, activation):
     """As in a squeeze-and-excitation block."""
 
