@@ -33,14 +33,18 @@ def fault(graph: Graph, notes: Set[b.BackendNumericalNote]) -> str | None:
 
 
 def crashes_the_heuristics(graph: Graph) -> bool:
-    """The cuBLASLt engine takes any sum of two multiples for alpha * A @ B + beta * C, even if there is no C."""
+    """The cuBLASLt engine takes a sum of two multiples for alpha * A @ B + beta * C, even if C is not an input."""
     if graph[0].kind != "OperationMatmul":
         return False
-    product, multiples = graph[0].get("cdesc"), set[Description]()
+    product, computed = graph[0].get("cdesc"), {operation.get("ydesc") for operation in graph[1:]}
+    of_the_product, of_any_result = set[Description](), set[Description]()
     for result, operands in _in_mode(graph, b.PointwiseMode.MUL):
-        if product in operands or operands & multiples:
-            multiples.add(result)
-    return any(len(operands & multiples) == 2 for _, operands in _in_mode(graph, b.PointwiseMode.ADD))
+        if product in operands or operands & of_the_product:
+            of_the_product.add(result)
+        if product in operands or operands & computed:
+            of_any_result.add(result)
+    sums = (operands for _, operands in _in_mode(graph, b.PointwiseMode.ADD))
+    return any(len(operands & of_any_result) == 2 and operands & of_the_product for operands in sums)
 
 
 def _in_mode(graph: Graph, mode: b.PointwiseMode) -> Iterator[tuple[Description, set[Description]]]:

@@ -283,6 +283,7 @@ SUMS = {
     "of numbers": lambda p, u: dnn.relu(p * 2 + p * 0.75),
     "of a square": lambda p, u: p * p + p * u + u,
     "in two steps": lambda p, u: p * u[0, 0] + p * p * 0.75,
+    "through a sum": lambda p, u: p * u + (p * 2 + u) * u[0],
     "of a cast": lambda p, u: (p.to("float32") + p * u).to("float16"),
 }
 

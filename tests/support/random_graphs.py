@@ -129,7 +129,7 @@ class RandomGraph:
 
 
 class ProductGraph(RandomGraph):
-    """A convolution or matmul in sizes that the fusion engines take, and pointwise work on its result."""
+    """A convolution or matmul in sizes that the fusion engines take, and pointwise work that branches and joins."""
 
     most_elements = 100_000
 
@@ -140,15 +140,17 @@ class ProductGraph(RandomGraph):
         self.product = self.pick([_convolution, _product])
         batch, channels = self.pick([1, 2, 3]), self.width(None)
         if self.product is _product:
-            return [batch, self.pick([1, 7, 16, 33, 64, 130]), channels][self.pick([0, 1]) :]
-        return [batch, channels, *(self.pick([1, 3, 4, 7, 8]) for _ in range(self.pick([1, 2, 2, 2, 3])))]
+            return [batch, self.pick([1, 1, 7, 16, 33, 64, 130]), channels][self.pick([0, 1]) :]
+        sizes = self.pick([[1, 3, 4, 7, 8], [1, 3, 4, 7, 8], [1, 1, 1, 2]])
+        return [batch, channels, *(self.pick(sizes) for _ in range(self.pick([1, 2, 2, 2, 3])))]
 
     def _grow(self):
         while not self._computed():
             self._attempt(self.product, 0)
         length = self.rng.integers(2, 6)
         while len(self._computed()) < length:
-            self._attempt(self.pick([_unary] * 4 + [_binary] * 5 + [_where, _reduction]), self.last)
+            source = self.pick([self.last, self.pick(self._computed())])
+            self._attempt(self.pick([_unary] * 3 + [_binary] * 6 + [_where, _reduction]), source)
 
 
 _UNARY = {
