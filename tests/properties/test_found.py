@@ -306,6 +306,34 @@ def test_that_sum_is_right(rng, name):
     check(execute(*call), interpret(*call).values, "float16")
 
 
+def product(rng, kind):
+    """A function of two arrays, those arrays, and two more like its result."""
+    shapes = [(2, 16, 16)] * 4 if kind == "matmul" else [(2, 16, 4, 4), (16, 16, 1, 1), *[(2, 16, 4, 4)] * 2]
+    return getattr(dnn, kind), *(normal(rng, shape, "float16", "channels_last", 0.5) for shape in shapes)
+
+
+@pytest.mark.parametrize("kind", ["matmul", "conv2d"])
+def test_a_result_that_does_not_come_from_the_product(run, rng, kind):
+    multiply, a, b, u, v = product(rng, kind)
+    negated, _ = run(lambda a, b, u, v: (-u, (u + v) * multiply(a, b)), a, b, u, v)
+    check(negated, -u.values, "float16")
+
+
+def test_the_gradient_of_mish_after_a_product(run, rng):
+    """Its casts to float32 are of values that the step holds in float32 already."""
+    x, w, bias, dy = (normal(rng, shape, "float16", scale=0.3) for shape in ((5, 32), (4, 32), (4,), (5, 4)))
+
+    def mish(x, w, bias):
+        y = dnn.linear(x, w, bias)
+        return y * dnn.tanh(dnn.softplus(y))
+
+    y = x.values @ w.values.T + bias.values
+    factor = np.tanh(np.logaddexp(0, y))
+    slope = dy.values * (factor + y * (1 - factor**2) * reference.sigmoid(y))
+    gradients = run(lambda dy, *xs: dnn.vjp(mish, *xs)[1](dy), dy, x, w, bias)
+    check(gradients, [slope @ w.values, slope.T @ x.values, slope.sum(0)], "float16", tolerance=5e-3)
+
+
 def gate(rng, dtype, image, activation):
     """As in a squeeze-and-excitation block."""
 

@@ -27,14 +27,16 @@ def fuse_most(
             return False
         return True
 
-    if others and accepted(others):
-        return
     following = {anchor}
     for node in others:
         if any(value.node in following for value in node.inputs):
             following.add(node)
     beside = [node for node in others if node not in following]
     after = [node for node in others if node in following]
+    # The fusion engines accept a result that does not come from the product, and may then leave it unwritten.
+    is_whole = all(value.node in following for value in schedule.uses.escaping(group.nodes))
+    if others and is_whole and accepted(others):
+        return
     schedule.lower_all(beside)
     lengths = [n for n in range(len(after), 0, -1) if n < SHORT or n == len(after)]
     taken = next((n for n in lengths if (beside or n < len(after)) and accepted(after[:n])), 0)

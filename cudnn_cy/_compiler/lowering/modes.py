@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from cudnn_cy import bindings as b
-from cudnn_cy._compiler.descriptions import Builder, Description, Refused
+from cudnn_cy._compiler.descriptions import Builder, Description, Refused, data_type
 from cudnn_cy._compiler.places import Order, Place
 from cudnn_cy._ir import leaves, pointwise
 from cudnn_cy._ir.graph import Node, Shape, Value
@@ -126,12 +126,16 @@ class _Writer:
             # Results are of the full shape, and a lone condition is refused between two full choices.
             if term.mode == "BINARY_SELECT" or (isinstance(result, Place) and not any(is_full)):
                 xs[-1] = self._widen(xs[-1])
-            shape = max(map(_shape, xs), key=math.prod)
+            shape, mode = max(map(_shape, xs), key=math.prod), term.mode
+            dtype = result if isinstance(result, str) else result.dtype
+            if mode == "IDENTITY" and xs[0].get("data_type") == data_type(dtype):
+                # The fusion engines drop an IDENTITY that converts nothing, and may then read what nothing wrote.
+                mode, xs = "MUL", [*xs, self.add(1, done)]
             if isinstance(result, str):
                 y = self.builder.virtual(shape, result, self.order)
             else:
                 y = self.builder.write(result, self.order)
-            done[id(term)] = self.builder.pointwise(term.mode, y, *xs, **term.settings)
+            done[id(term)] = self.builder.pointwise(mode, y, *xs, **term.settings)
         return done[id(term)]
 
     def _widen(self, x: Description) -> Description:
