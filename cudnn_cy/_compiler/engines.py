@@ -23,6 +23,7 @@ from cudnn_cy._runtime.steps import PlanLock
 Note = b.BackendNumericalNote
 # These lose digits that the dtype has, or spread one NaN over a whole image.
 _INEXACT = {Note.REDUCED_PRECISION_REDUCTION, Note.FFT, Note.WINOGRAD_TILE_6x6, Note.WINOGRAD_TILE_13x13}
+_USUAL_MODES = (b.BackendHeurMode.A, b.BackendHeurMode.FALLBACK)
 _TUNING_MODES = (b.BackendHeurMode.A, b.BackendHeurMode.B, b.BackendHeurMode.FALLBACK)
 # How many engine configurations autotuning times. Each of the second kind must be compiled first.
 MOST_PRECOMPILED, MOST_COMPILED = 16, 4
@@ -133,7 +134,8 @@ class Choice:
         """What autotuning should time, starting with the usual choice."""
         distinct: dict[str, Candidate] = {}
         with self._lock:
-            for candidate in preferences.reordered(self.graph, self.target, self._search(_TUNING_MODES)):
+            usual = itertools.islice(self._ranked(_USUAL_MODES), 1)
+            for candidate in itertools.chain(usual, self._ranked(_TUNING_MODES)):
                 distinct.setdefault(candidate.identity, candidate)
         found = distinct.values()
         slow = [candidate for candidate in found if candidate.compiled_at_run_time][MOST_COMPILED:]
@@ -142,12 +144,13 @@ class Choice:
 
     def _next(self) -> Candidate | None:
         """Asks anew each time: to keep the dozens of other suggestions for every cached graph costs far more."""
-        found = self._search((b.BackendHeurMode.A, b.BackendHeurMode.FALLBACK))
-        found = preferences.reordered(self.graph, self.target, found)
-        candidate = next(itertools.islice(found, self._taken, None), None)
+        candidate = next(itertools.islice(self._ranked(_USUAL_MODES), self._taken, None), None)
         self._taken += 1
         self.passed_over = sorted(self._met)
         return candidate
+
+    def _ranked(self, modes: Sequence[b.BackendHeurMode]) -> Iterator[Candidate]:
+        return preferences.reordered(self.graph, self.target, self._search(modes))
 
     def _restore(self) -> bool:
         payload = disk.load(self._key)
@@ -155,16 +158,24 @@ class Choice:
             return False
         record = json.loads(payload)
         if record["plan"]:
-            stored = Candidate(None, record["index"], True, frozenset(map(Note, record.get("notes", ()))))
-            if misreading.fault(self.graph, stored.notes):  # it may be from before the fault was known
+            if not self._is_still_allowed(record):
                 return False
-            self.built = self._finalized(stored, json_representation=record["plan"])
+            self.built = self._finalized(Candidate(None, record["index"], True), json_representation=record["plan"])
             self.candidate = self.built.candidate if self.built else None
         else:
-            self.candidate = next((c for c in self._search(_TUNING_MODES) if c.identity == record["identity"]), None)
+            self.candidate = self._find(record["identity"])
         self.passed_over = record.get("passed_over", [])
         self.is_tuned = record["is_tuned"] and self.candidate is not None
         return self.candidate is not None
+
+    def _is_still_allowed(self, record: dict[str, Any]) -> bool:
+        """A kernel may have been stored before its fault was known. Its notes, if any, save asking the heuristics."""
+        if "notes" in record:
+            return not misreading.fault(self.graph, frozenset(map(Note, record["notes"])))
+        return self._find(record["identity"]) is not None
+
+    def _find(self, identity: str) -> Candidate | None:
+        return next((each for each in self._search(_TUNING_MODES) if each.identity == identity), None)
 
     def _finalized(self, candidate: Candidate, **source: Any) -> Built | None:
         try:

@@ -1,3 +1,4 @@
+import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -122,14 +123,26 @@ def test_a_plan_outlives_the_caches():
 
 
 @pytest.mark.gpu
-def test_a_stored_kernel_is_not_used_once_its_engine_is_known_to_be_wrong(monkeypatch):
+@pytest.mark.parametrize("has_notes", [True, False])
+def test_a_stored_kernel_is_not_used_once_its_engine_is_known_to_be_wrong(has_notes, monkeypatch):
+    """Until then it is, also from a record that lacks the engine's notes."""
     x, w = (normal(np.random.default_rng(0), (16, 16, n, n), "float16", "channels_last").spec() for n in (8, 3))
 
-    def kinds():
+    def store(key, kind, label, payload, store=disk.store):
+        if kind == "plan":
+            stored.append({name: value for name, value in json.loads(payload).items() if has_notes or name != "notes"})
+            store(key, kind, label, json.dumps(stored[-1]).encode())
+
+    def engine():
         dnn.cache.clear(disk=False)
         steps = dnn.fuse(lambda x, w: dnn.sigmoid(dnn.conv2d(x, w))).compile(x, w).steps
-        return [step.engine_kind for step in steps if "conv" in step.operations]
+        return next((step.engine_kind, step.engine) for step in steps if "conv" in step.operations)
 
-    assert kinds() == kinds() == ["generic fusion"]
-    monkeypatch.setattr(misreading, "fault", lambda graph, notes: "it is wrong")
-    assert kinds() == ["precompiled single"]
+    stored = []
+    monkeypatch.setattr(disk, "store", store)
+    first = engine()
+    assert first == engine() == ("generic fusion", stored[0]["index"])
+    assert len(stored) == 1
+    tensor_cores = dnn.bindings.BackendNumericalNote.TENSOR_CORE
+    monkeypatch.setattr(misreading, "fault", lambda graph, notes: "it is wrong" if tensor_cores in notes else None)
+    assert engine() != first
