@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from cudnn_cy import bindings as b
 from cudnn_cy._compiler.descriptions import Graph
 from cudnn_cy._compiler.target import Target
 
@@ -15,14 +16,14 @@ if TYPE_CHECKING:
 _THROUGH_CUBLAS_LT = (58, 63)  # of the engines for a lone convolution; no note tells them
 # Up to these, any engine finishes a convolution before the host has queued the next.
 _SMALL_RESULT, _SMALL_DEPTH, _SMALL_PRODUCTS = 1 << 17, 128, 1 << 22
-# An engine, and its knobs KERNEL_CFG, OCCUPANCY, SPLIT_COLS, TILE_ROWS, TILE_COLS, LOAD_SIZE.
+# An engine of cuDNN 9.19, and its knobs KERNEL_CFG, OCCUPANCY, SPLIT_COLS, TILE_ROWS, TILE_COLS, LOAD_SIZE.
 _FASTEST_RMS_NORM = 4, {24: 2, 30: 0, 33: 0, 34: 1, 35: 1, 36: 3}
 
 
 def reordered(graph: Graph, target: Target, candidates: Iterator[Candidate]) -> Iterator[Candidate]:
     if _is_small_convolution(graph):
         return _cheapest_launch_first(candidates)
-    if target.capability == (9, 0) and _is_large_rms_norm(graph):
+    if target.capability == (9, 0) and b.get_version() // 100 == 919 and _is_large_rms_norm(graph):
         return iter(sorted(candidates, key=lambda each: (each.index, each.knobs) != _FASTEST_RMS_NORM))
     return candidates
 

@@ -9,7 +9,7 @@ from support.machine import calls_of
 from support.running import Array, array, check, execute, interpret, normal, plan
 
 import cudnn_cy as dnn
-from cudnn_cy._compiler import sharing, versions
+from cudnn_cy._compiler import preferences, sharing, versions
 
 
 def with_gradients(function):
@@ -71,13 +71,23 @@ def test_the_kernel_cache_is_used(name, monkeypatch):
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 @pytest.mark.parametrize("length", [1024, 1032, 4096])
 def test_a_large_rms_norm(dtype, length):
-    """It gets another engine than the heuristics' first."""
     rng = np.random.default_rng(0)
     for rows in (1024, 1501, 1027, 9):
         x, weight = normal(rng, (rows, length), dtype), normal(rng, (length,), dtype)
         y = dnn.rms_norm(x.on_gpu(), (length,), weight.on_gpu(), 1e-5)
         expected = x.values / np.sqrt(np.mean(x.values**2, -1, keepdims=True) + 1e-5) * weight.values
         check(Array(y.numpy(), dtype), expected, dtype)
+
+
+@pytest.mark.gpu
+def test_it_gets_the_configuration_that_is_measured_to_be_fastest(monkeypatch):
+    monkeypatch.setenv("CUDNN_CY_CACHE_DIR", "off")
+    dnn.cache.clear(disk=False)
+    arrays = [Array(np.zeros(shape), "float16") for shape in ((16384, 4096), (4096,))]
+    (call,) = calls_of(lambda x, weight: dnn.rms_norm(x, (4096,), weight, 1e-5), arrays, target=None)
+    if (dnn.bindings.get_version() // 100, call.choice.target.capability) != (919, (9, 0)):
+        pytest.skip("it is measured for cuDNN 9.19 at compute capability 9.0")
+    assert (call.choice.candidate.index, call.choice.candidate.knobs) == preferences._FASTEST_RMS_NORM
 
 
 @pytest.mark.gpu
