@@ -4,7 +4,7 @@ import pytest
 from support.epilogues import Epilogue
 from support.random_graphs import ProductGraph, RandomGraph
 from support.running import execute, interpret, mismatch, plan
-from support.searching import EFFORT
+from support.searching import seeds
 
 import cudnn_cy as dnn
 
@@ -63,22 +63,22 @@ def test_agrees_for_varying_sizes_too(seed):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", SEEDS[:50])
+@pytest.mark.parametrize("seed", seeds(50))
 def test_pointwise_work_after_a_product(seed):
     graph = ProductGraph(seed)
     assert_agrees(graph, execute(graph.function, *graph.inputs))
 
 
 @pytest.mark.planning
-@pytest.mark.parametrize("seed", SEEDS[:40])
-def test_a_long_epilogue_is_planned(seed):
+@pytest.mark.parametrize("seed", seeds(40))
+def test_a_long_epilogue_is_traced_and_planned(seed):
     graph = Epilogue(seed)
     assert plan(graph.function, *graph.inputs).steps
     assert not graph.wrong(interpret(graph.function, *graph.inputs)), graph
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(80 * EFFORT))
+@pytest.mark.parametrize("seed", seeds(80))
 def test_a_long_epilogue_is_exact(seed):
     graph = Epilogue(seed)
     assert not graph.wrong(execute(graph.function, *graph.inputs)), graph

@@ -48,7 +48,7 @@ class Progress:
 
 
 class Scratch:
-    """Stand-ins for arrays, with their layout and alignment. Operands are random, since zeros run faster."""
+    """Stand-ins for arrays, with their layout and alignment. Floats and int8 are random, since zeros run faster."""
 
     def __init__(self, workshop: Workshop, places: Sequence[Place]) -> None:
         sizes = [memory.rounded(place.span * dtypes.itemsize(place.dtype) + 16) for place in places]
@@ -151,7 +151,11 @@ def _agree(scratch: Scratch, call: BackendCall, first: Executable, rival: Execut
         expected = scratch.results(first, call.writes)
     except (MemoryError, b.NotSupportedError):  # then the first is no choice at all
         return True
-    for (dtype, wanted), (_, found) in zip(expected, scratch.results(rival, call.writes), strict=True):
+    try:
+        actual = scratch.results(rival, call.writes)
+    except (MemoryError, b.NotSupportedError):
+        return False
+    for (dtype, wanted), (_, found) in zip(expected, actual, strict=True):
         is_finite = np.isfinite(wanted)
         limit = np.abs(wanted[is_finite]).max(initial=0) / (4 if dtypes.itemsize(dtype) == 1 else 32)
         if not (np.abs(found[is_finite] - wanted[is_finite]) <= limit).all():

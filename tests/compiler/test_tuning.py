@@ -74,6 +74,8 @@ def test_the_fastest_engine_is_taken_only_if_it_agrees(layout, monkeypatch):
     monkeypatch.setattr(tuning, "fastest", lambda workshop, executables, *_: len(executables) - 1)
     monkeypatch.setattr(pipeline, "_tuned_strategy", lambda program, usual, *_: usual)
     tuned = dnn.fuse(dnn.conv_transpose2d).compile(dy.spec(), w.spec(), autotune=True)
+    if len(raced) < 2:
+        pytest.skip("no engine that compiles takes this convolution")
     right = reference.conv_backward_data((1, 8, 14, 14), w.values, dy.values)
     check(fetch(tuned(dy.on_gpu(), w.on_gpu())), right, "float16")
     if layout == "channels_last":

@@ -279,7 +279,7 @@ def test_writing_its_kernel_does_not_end_the_process(rows, columns):
 
 
 SUMS = {
-    "of arrays": lambda p, u: p * u + u[0] * p,
+    "of arrays": lambda p, u: p * u + p * u[0],
     "of numbers": lambda p, u: dnn.relu(p * 2 + p * 0.75),
     "of a square": lambda p, u: p * p + p * u + u,
     "in two steps": lambda p, u: p * u[0, 0] + p * p * 0.75,
@@ -319,18 +319,43 @@ def test_a_result_that_does_not_come_from_the_product(run, rng, kind):
     check(negated, -u.values, "float16")
 
 
-def test_the_gradient_of_mish_after_a_product(run, rng):
+@pytest.mark.planning
+@pytest.mark.parametrize("kind", ["matmul", "conv2d"])
+def test_that_result_has_another_step(rng, kind):
+    multiply, *arrays = product(rng, kind)
+    steps = plan(lambda a, b, u, v: (-u, (u + v) * multiply(a, b)), *arrays).steps
+    (operations,) = [step.operations for step in steps if "neg" in step.operations]
+    assert not {"matmul", "conv"} & set(operations)
+
+
+def mish_gradient(rng):
     """Its casts to float32 are of values that the step holds in float32 already."""
-    x, w, bias, dy = (normal(rng, shape, "float16", scale=0.3) for shape in ((5, 32), (4, 32), (4,), (5, 4)))
 
     def mish(x, w, bias):
         y = dnn.linear(x, w, bias)
         return y * dnn.tanh(dnn.softplus(y))
 
+    arrays = (normal(rng, shape, "float16", scale=0.3) for shape in ((5, 32), (4, 32), (4,), (5, 4)))
+    return lambda x, w, bias, dy: dnn.vjp(mish, x, w, bias)[1](dy), *arrays
+
+
+@pytest.mark.planning
+def test_no_step_has_a_cast_that_converts_nothing(rng):
+    function, *arrays = mish_gradient(rng)
+    calls = [call for call in calls_of(function, arrays) if call.kind == "backend"]
+    pointwise = [operation for call in calls for operation in call.choice.graph if operation.get("pw_descriptor")]
+    assert pointwise
+    for operation in pointwise:
+        if operation.get("pw_descriptor").get("mode").name == "IDENTITY":
+            assert operation.get("xdesc").get("data_type") != operation.get("ydesc").get("data_type")
+
+
+def test_the_gradient_of_mish_after_a_product(run, rng):
+    function, x, w, bias, dy = mish_gradient(rng)
     y = x.values @ w.values.T + bias.values
     factor = np.tanh(np.logaddexp(0, y))
     slope = dy.values * (factor + y * (1 - factor**2) * reference.sigmoid(y))
-    gradients = run(lambda dy, *xs: dnn.vjp(mish, *xs)[1](dy), dy, x, w, bias)
+    gradients = run(function, x, w, bias, dy)
     check(gradients, [slope @ w.values, slope.T @ x.values, slope.sum(0)], "float16", tolerance=5e-3)
 
 
