@@ -296,7 +296,9 @@ def sum_of_multiples(rng, name):
 @pytest.mark.parametrize("name", SUMS)
 @apart()
 def test_a_sum_of_two_multiples_of_a_product_does_not_end_the_process(name):
-    assert plan(*sum_of_multiples(np.random.default_rng(0), name)).steps[0].operations[0] == "matmul"
+    first, *others = plan(*sum_of_multiples(np.random.default_rng(0), name)).steps
+    assert first.operations[0] == "matmul"
+    assert any("add" in step.operations for step in others)
 
 
 @pytest.mark.gpu
