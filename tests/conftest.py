@@ -59,6 +59,8 @@ def pytest_configure(config):
         os.environ["CUDNN_CY_CACHE_DIR"] = folder = tempfile.mkdtemp(prefix="cudnn-cy-tests-")
         os.environ["CUDNN_CY_TEST_FOLDER"] = folder
         os.environ.pop("CUDNN_CY_ERRATA", None)
+        # Otherwise the first worker that uses JAX keeps three quarters of the GPU from the others.
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 

@@ -239,7 +239,7 @@ def test_shares_one_copy(framework, we_are_first):
     if find_spec(framework) is None:
         pytest.skip(f"{framework} is not installed")
     first = "from cudnn_cy._core import loader; loader.load()\n" if we_are_first else ""
-    report = load(first + USES[framework], XLA_PYTHON_CLIENT_PREALLOCATE="false")
+    report = load(first + USES[framework])
     assert {os.path.dirname(path) for path in report["mapped"]} == {os.path.dirname(os.path.realpath(report["path"]))}
 
 
