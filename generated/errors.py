@@ -366,6 +366,18 @@ class ExecutionFailedCurandError(ExecutionFailedError):
     status = Status.EXECUTION_FAILED_CURAND
 
 
+class _OutOfMemoryExecutionFailedCudaDriverError(ExecutionFailedCudaDriverError, MemoryError):
+    """CUDA had no memory for a launch."""
+
+
+class _OutOfMemoryExecutionFailedCudartError(ExecutionFailedCudartError, MemoryError):
+    """CUDA had no memory for a launch."""
+
+
+_OUT_OF_MEMORY: dict[int, type[CudnnError]] = {
+    Status.EXECUTION_FAILED_CUDA_DRIVER: _OutOfMemoryExecutionFailedCudaDriverError,
+    Status.EXECUTION_FAILED_CUDART: _OutOfMemoryExecutionFailedCudartError,
+}
 _CLASSES: dict[int, type[CudnnError]] = {
     Status.NOT_INITIALIZED: NotInitializedError,
     Status.SUBLIBRARY_VERSION_MISMATCH: SublibraryVersionMismatchError,
@@ -420,6 +432,8 @@ _CLASSES: dict[int, type[CudnnError]] = {
 
 def from_status(status: int, function: str = "", detail: str = "") -> CudnnError:
     """The exception of a status. One that is newer than these bindings gets its category's class and stays an int."""
+    if status in _OUT_OF_MEMORY and detail.startswith("err 2 "):  # the number of that error in both of CUDA's APIs
+        return _OUT_OF_MEMORY[status](detail, function)
     if status in _CLASSES:
         return _CLASSES[status](detail, function)
     return _CLASSES.get(status // 1000 * 1000, CudnnError)(detail, function, status)  # type: ignore[arg-type]

@@ -13,7 +13,7 @@ _SCARCE = 64 << 20  # bytes
 
 def check(error: b.CudnnError, device: int | None) -> None:
     """Raises a MemoryError if that is what `error` comes to."""
-    if isinstance(error, MemoryError):
+    if isinstance(error, MemoryError) and not isinstance(error, b.ExecutionFailedError):  # a launch needs room made
         raise error
     if device is None or not isinstance(error, b.InternalError | b.ExecutionFailedError | b.NotInitializedError):
         return
@@ -25,6 +25,8 @@ def check(error: b.CudnnError, device: int | None) -> None:
     if free < _SCARCE:
         message = f"GPU {device} is out of memory, with {free >> 20} of {total >> 20:,} MiB free: {error}"
         raise b.InternalDeviceAllocationFailedError(message) from error
+    if isinstance(error, MemoryError):  # another process has freed some since
+        raise error
 
 
 def _make_room() -> tuple[int, int]:

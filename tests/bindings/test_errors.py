@@ -36,6 +36,22 @@ def test_classes_nest_by_category():
     assert (type(newer), newer.status) == (b.BadParamError, 2999)
 
 
+@pytest.mark.parametrize(
+    ("kind", "detail"),
+    [
+        (b.ExecutionFailedCudaDriverError, "err 2 != CUDA_SUCCESS :: shimCuLaunchKernelEx"),
+        (b.ExecutionFailedCudartError, "err 2 out of memory != cudaSuccess :: cudaGetLastError()"),
+    ],
+)
+def test_a_launch_without_memory_is_a_memory_error(kind, detail):
+    """The details are those of cuDNN 9.19 on an H100 that other processes have filled."""
+    error = pickle.loads(pickle.dumps(errors.from_status(kind.status, "cudnnBackendExecute", detail)))
+    assert isinstance(error, kind)
+    assert isinstance(error, MemoryError)
+    assert (error.status, error.detail) == (kind.status, detail)
+    assert type(errors.from_status(kind.status, "cudnnBackendExecute", detail.replace("2", "200"))) is kind
+
+
 def test_a_detail_that_someone_else_left_is_not_reported():
     library, x = ctypes.CDLL(str(loader.load().path)), b.TensorDescriptor()
     with pytest.raises(b.CudnnError) as alone:
