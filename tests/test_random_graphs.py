@@ -8,7 +8,7 @@ from support.searching import seeds
 
 import cudnn_cy as dnn
 
-SEEDS = range(300)
+SEEDS = seeds(300)
 
 
 def assert_agrees(graph, results):
@@ -21,7 +21,7 @@ def assert_agrees(graph, results):
 
 
 def test_the_graphs_vary():
-    graphs = [RandomGraph(seed) for seed in SEEDS]
+    graphs = [RandomGraph(seed) for seed in range(300)]  # the counts below are of these
     assert {value.ndim for graph in graphs for value in graph.values} == set(range(9))
     assert {len(graph.steps) - len(graph.inputs) for graph in graphs} == set(range(2, 13))
     assert {graph.dtype for graph in graphs} == {"float16", "bfloat16", "float32", "float64"}
