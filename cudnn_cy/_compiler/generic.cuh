@@ -1,4 +1,4 @@
-// The frame of the generic elementwise kernel. generic.py defines the names in capitals, and fills in the loop.
+// The frame of the generic elementwise kernel. generic.py defines the names in capitals.
 
 struct Half { unsigned short bits; };
 struct BFloat16 { unsigned short bits; };
@@ -100,7 +100,7 @@ template <class T> __device__ T pow(T x, T y) {
 
 struct Arguments {
     char* data[OPERANDS];
-    long long count, sizes[RANK], strides[OPERANDS][RANK];
+    long long count, is_packed, sizes[RANK], strides[OPERANDS][RANK];
     unsigned long long numbers[NUMBERS];
 };
 
@@ -109,6 +109,19 @@ __device__ INDEX offset(const INDEX (&at)[RANK], const long long (&strides)[RANK
 #pragma unroll
     for (int axis = 0; axis < RANK; axis++) total += at[axis] * (INDEX)strides[axis];
     return total;
+}
+
+// Neighbours in memory, which one instruction moves. Unless the arrays are packed, only the first is in use.
+template <class T> struct alignas(LANES * sizeof(T)) Lanes { T of[LANES]; };
+
+template <class T> __device__ Lanes<T> load(const T* first, bool is_packed) {
+    if (is_packed) return *(const Lanes<T>*)first;
+    return {{*first}};
+}
+
+template <class T> __device__ void store(T* first, const Lanes<T>& lanes, bool is_packed) {
+    if (is_packed) *(Lanes<T>*)first = lanes;
+    else *first = lanes.of[0];
 }
 
 extern "C" __global__ void main_(const Arguments p) {
@@ -120,6 +133,12 @@ extern "C" __global__ void main_(const Arguments p) {
             left /= (INDEX)p.sizes[axis];
         }
         at[0] = left;
-        BODY
+        const bool is_packed = LANES > 1 && p.is_packed;
+        LOADS
+#pragma unroll
+        for (int lane = 0; lane < LANES && (lane == 0 || is_packed); lane++) {
+            BODY
+        }
+        STORES
     }
 }
