@@ -31,7 +31,7 @@ def reshape(x: Value, shape: Sequence[int]) -> Value:
 
 def with_rank(x: Value, rank: int) -> Value:
     """Adds axes of size 1 in front."""
-    return reshape(x, (1,) * (rank - x.ndim) + x.shape)
+    return x if x.ndim == rank else reshape(x, (1,) * (rank - x.ndim) + x.shape)
 
 
 def permute(x: Value, order: Sequence[int]) -> Value:

@@ -26,7 +26,7 @@ _LARGEST_UNROLLED_POWER = 4
 
 
 def _is_bool(*values: Value) -> bool:
-    return promotion.result_type(values) == "bool"
+    return all(value.dtype == "bool" for value in values)
 
 
 def _numeric(name: str, x: Value) -> Value:
@@ -36,8 +36,7 @@ def _numeric(name: str, x: Value) -> Value:
 
 
 def _scaled_sum(name: str, a: Value, b: Value, alpha: object) -> Value:
-    scale = checks.operand(name, "alpha", alpha)
-    if literal_value(scale) == 1:
+    if (isinstance(alpha, int) and alpha == 1) or literal_value(scale := checks.operand(name, "alpha", alpha)) == 1:
         return pointwise("logical_or" if _is_bool(a, b) else name, a, b)
     if not scale.weak:
         raise TypeError(f"{name}: alpha must be a number, not {checks.describe(scale)}")

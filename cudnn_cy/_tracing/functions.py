@@ -15,7 +15,7 @@ from cudnn_cy._compiler.target import Target
 from cudnn_cy._tracing import nests
 from cudnn_cy._tracing.dispatch import Function
 from cudnn_cy._tracing.recording import Offset, Recording
-from cudnn_cy._tracing.signature import SETTINGS
+from cudnn_cy._tracing.signature import ACTIVE_TRACE, SETTINGS
 from cudnn_cy._tracing.trace import Trace, trace_of
 
 Arguments = tuple[Any, ...]
@@ -70,11 +70,14 @@ class TracedFunction(Function):
         trace = trace_of((args, kwargs))
         if self._options:
             trace.restrictions.append(self._options)
-        with trace.active():
+        token = ACTIVE_TRACE.set(trace)  # as `trace.active()`, which would cost each operation a tenth more
+        try:
             return self._apply(trace, *self._lifted(trace, args, kwargs))
+        finally:
+            ACTIVE_TRACE.reset(token)
 
     def _lifted(self, trace: Trace, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
-        return nests.map_leaves(trace.lift, args), nests.map_leaves(trace.lift, kwargs)
+        return nests.map_arguments(trace.lift, args, kwargs)
 
     def _policy(self) -> Policy:
         return dataclasses.replace(SETTINGS.get().policy, **self._options)

@@ -28,6 +28,12 @@ def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
     return _like(nest, [map_leaves(function, item) for item in nest])
 
 
+def map_arguments(
+    function: Callable[[Any], Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    return tuple([map_leaves(function, item) for item in args]), map_leaves(function, kwargs) if kwargs else {}
+
+
 def _like(nest: Any, items: list[Any]) -> Any:
     if isinstance(nest, list):
         return items
@@ -35,8 +41,18 @@ def _like(nest: Any, items: list[Any]) -> Any:
 
 
 def leaves(nest: Any) -> list[Any]:
-    found: list[Any] = []
-    map_leaves(found.append, nest)
+    if not isinstance(nest, _NESTS):
+        return [nest]
+    if isinstance(nest, dict):
+        nest = nest.values()
+    elif isinstance(nest, slice):
+        nest = nest.start, nest.stop, nest.step
+    found = []
+    for item in nest:
+        if isinstance(item, _NESTS):
+            found += leaves(item)
+        else:
+            found.append(item)
     return found
 
 

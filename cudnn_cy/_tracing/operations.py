@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,14 +15,26 @@ from cudnn_cy._tracing.trace import Trace, Traced, new_tensor
 
 
 class Operation(TracedFunction):
+    @functools.cached_property
+    def _plain_calls(self) -> set[tuple[int | str, ...]]:
+        """The counts and names of arguments that fit and name no destination. Binding is slow, and they need none."""
+        return set()
+
     def _lifted(self, trace: Trace, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
         return args, kwargs
 
     def _apply(self, trace: Trace, args: Arguments, kwargs: Keywords) -> Any:
-        if any(isinstance(leaf, Value) for leaf in nests.leaves((args, kwargs))):  # from another implementation
-            return self._function(*args, **kwargs)
-        bound = self._bind(*nests.map_leaves(trace.lift, (args, kwargs)))
-        out = self._destination(bound.arguments)
+        if any(isinstance(leaf, Value) for leaf in nests.leaves((*args, *kwargs.values()))):
+            return self._function(*args, **kwargs)  # from another implementation
+        args, kwargs = nests.map_arguments(trace.lift, args, kwargs)
+        out = None
+        if (len(args), *kwargs) not in self._plain_calls:
+            bound = self._bind(args, kwargs)
+            if "out" not in bound.arguments and "inplace" not in bound.arguments:
+                self._plain_calls.add((len(args), *kwargs))
+            else:
+                out = self._destination(bound.arguments)
+                args, kwargs = bound.args, bound.kwargs
         operands: dict[Value, Traced] = {}
 
         def unwrap(leaf: Any) -> Any:
@@ -37,7 +50,7 @@ class Operation(TracedFunction):
         trace.begin_operation()
         since, outer, trace.operands = next_serial(), trace.operands, operands
         try:
-            args, kwargs = nests.map_leaves(unwrap, (bound.args, bound.kwargs))
+            args, kwargs = nests.map_arguments(unwrap, args, kwargs)
             values = self._function(*args, **kwargs)
             made = [leaf for leaf in nests.leaves(values) if isinstance(leaf, Value)]
             trace.keep_effects([*made, *(tensor.value for tensor in operands.values())], since)
