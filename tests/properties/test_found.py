@@ -5,7 +5,7 @@ import pytest
 from support import reference
 from support.machine import calls_of
 from support.project import apart
-from support.running import array, channels_last, check, execute, interpret, normal, plan
+from support.running import array, channels_last, check, execute, interpret, mismatch, normal, plan
 
 import cudnn_cy as dnn
 
@@ -400,3 +400,26 @@ def test_the_gradient_of_a_depthwise_filter_is_summed_in_float32(run, rng):
     dw = run(lambda x, dy: dnn.conv_backward_filter(x, (16, 1, 3, 3), dy, padding=1, groups=16), x, dy)
     expected = reference.conv_backward_filter(x.values, (16, 1, 3, 3), dy.values, padding=1, groups=16)
     check(dw, expected, "float16", tolerance=1e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+@pytest.mark.parametrize(
+    ("dtype", "size", "groups", "tolerance"),
+    [("float32", 5, 1, 2e-5), ("float16", 3, 16, 1e-3), ("bfloat16", 3, 16, 5e-3)],
+)
+def test_no_engine_loses_digits_in_the_gradient_of_a_filter(rng, layout, dtype, size, groups, tolerance):
+    x, dy = (normal(rng, (64, 16, 32, 32), dtype, layout) for _ in range(2))
+    shape, how = (16, 16 // groups, size, size), {"padding": size // 2, "groups": groups}
+    expected = reference.conv_backward_filter(x.values, shape, dy.values, **how)
+
+    def gradient(x, dy):
+        return dnn.conv_backward_filter(x, shape, dy, **how)
+
+    (call,) = [call for call in calls_of(gradient, [x, dy], target=None) if "conv_backward_filter" in call.operations]
+    faults = {}
+    for engine in sorted({rival.index for rival in call.choice.rivals()}):
+        with dnn.options(engine=engine):
+            faults[engine] = mismatch(execute(gradient, x, dy), expected, dtype, tolerance=tolerance)
+    assert faults
+    assert not any(faults.values()), faults
