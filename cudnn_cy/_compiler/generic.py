@@ -17,6 +17,7 @@ from cudnn_cy._ir.graph import Node, Shape, Value
 THREADS = 256
 MAX_BLOCKS = 1 << 16
 MAX_LANES = 8
+MAX_UNROLLED = 96  # lines of all lanes; a longer body is bound by arithmetic, and slow to compile
 LARGE = 1 << 18  # elements; below, the GPU is not full, and lanes only take longer to compile
 MAX_NUMBERS = 32  # what the largest group leaves of a kernel's arguments
 _PRELUDE = (files("cudnn_cy") / "_compiler" / "generic.cuh").read_text()
@@ -94,7 +95,10 @@ class _Kernel:
         moving = [place for place in self.operands if self._step(place)]
         if not is_worth_it or any(self._step(place) != 1 for place in (*moving, *writes)):
             return 1
-        return min(MAX_LANES, FULL_ALIGNMENT // max(dtypes.itemsize(place.dtype) for place in moving))
+        lanes = min(MAX_LANES, FULL_ALIGNMENT // max(dtypes.itemsize(place.dtype) for place in moving))
+        while lanes > 1 and lanes * len(self.lines) > MAX_UNROLLED:
+            lanes //= 2
+        return lanes
 
     def call(self, reads: list[Place], writes: list[Place]) -> KernelCall:
         sizes, strides = places.collapse(self.shape, [place.strides for place in self.operands], self.order)

@@ -1,5 +1,6 @@
 """The generic kernel moves several neighbours at once where size, strides and alignment allow it, and else one."""
 
+import functools
 import struct
 
 import numpy as np
@@ -41,14 +42,53 @@ def is_packed(call):
     return "#define LANES 1\n" not in call.source and bool(struct.unpack_from("2q", call.constants)[1])
 
 
-@pytest.mark.parametrize("run", [pytest.param(emulate, marks=EMULATED), pytest.param(execute, marks=pytest.mark.gpu)])
+RUNS = pytest.mark.parametrize(
+    "run", [pytest.param(emulate, marks=EMULATED), pytest.param(execute, marks=pytest.mark.gpu)]
+)
+
+
+@RUNS
 @pytest.mark.parametrize("dtype", ["uint8", "int16", "int64", "float16", "float32", "float64"])
 @pytest.mark.parametrize("part", PARTS)
-def test_each_element_is_right(part, dtype, run, monkeypatch):
-    monkeypatch.setattr(generic, "LARGE", 1)
+def test_each_element_is_right(part, dtype, run):
     function, arrays = work(PARTS[part][0]), operands(dtype)
     with dnn.options(dynamic=True):
         check(run(function, *arrays), function(*(x.values for x in arrays)), [dtype, "bool"], tolerance=0)
+
+
+@RUNS
+@pytest.mark.parametrize(("before", "after"), [(8, 8), (1, 7), (4, 4), (8, 1)])
+def test_a_result_may_lie_anywhere_in_a_larger_array(before, after, run):
+    x, row, _ = operands("int16")
+
+    def function(cat, x, row):
+        return cat([x[..., :before], x * row + 1, x[..., :after]], -1)
+
+    with dnn.options(dynamic=True):
+        actual = run(functools.partial(function, dnn.cat), x, row)
+    check(actual, function(np.concatenate, x.values, row.values), "int16")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("part", PARTS)
+def test_a_write_reaches_its_view_alone(part):
+    cupy, taken = pytest.importorskip("cupy"), PARTS[part][0]
+    expected = np.full((6, 3, 64), 7, np.float16)
+    x = np.random.default_rng(0).integers(0, 4, expected[taken].shape).astype(np.float16)
+    whole = cupy.asarray(expected)
+    dnn.fuse(lambda x: x * x + 1, dynamic=True)(cupy.asarray(x), out=whole[taken])
+    expected[taken] = x * x + 1
+    np.testing.assert_array_equal(whole.get(), expected)
+
+
+@pytest.mark.planning
+@pytest.mark.parametrize(("length", "lanes"), [(2, 8), (16, 4), (30, 2)])
+def test_a_long_body_takes_fewer(length, lanes):
+    def chain(x):
+        return functools.reduce(lambda x, _: dnn.sin(x), range(length), x)
+
+    (call,) = calls_of(chain, [array(np.zeros(64), "float16")], dynamic=True)
+    assert f"#define LANES {lanes}\n" in call.source
 
 
 @pytest.mark.planning

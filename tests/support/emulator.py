@@ -25,6 +25,7 @@ from cudnn_cy._ir.graph import Program
 from cudnn_cy._ir.linear import Geometry
 from cudnn_cy._runtime import steps
 from cudnn_cy._tracing import nests
+from cudnn_cy._tracing.signature import SETTINGS
 
 EMULATED = [pytest.mark.planning, pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")]
 
@@ -68,6 +69,7 @@ def host_kernel(source):
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "kernel.so")
         command = ["gcc", "-xc++", "-std=c++17", "-w", "-fwrapv", "-shared", "-fPIC", "-o", library, "-"]
+        command += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]  # as the GPU would
         subprocess.run(command, input=source, text=True, check=True)
         return ctypes.CDLL(library).run
 
@@ -242,5 +244,6 @@ def emulate(function, *arrays):
     views = [block.view(x.dtype).reshape(x.shape) for block, x in zip(memory, stored, strict=True)]
     for view, x in zip(views, stored, strict=True):
         view[...] = x
-    outputs = iter(Emulator(Program(tuple(inputs), tuple(nests.leaves(results))), views, memory).run())
+    program = Program(tuple(inputs), tuple(nests.leaves(results)))
+    outputs = iter(Emulator(program, views, memory, dynamic=SETTINGS.get().policy.dynamic).run())
     return nests.map_leaves(lambda y: running.Array(next(outputs), y.dtype), results)
