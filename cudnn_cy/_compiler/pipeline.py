@@ -19,6 +19,7 @@ from cudnn_cy._compiler.report import Report, Step
 from cudnn_cy._compiler.schedule import Schedule, Strategy, leaf_place
 from cudnn_cy._compiler.target import Target
 from cudnn_cy._compiler.verification import Verifier
+from cudnn_cy._core import driver
 from cudnn_cy._ir import leaves, linear
 from cudnn_cy._ir.graph import Program, Shape
 from cudnn_cy._runtime import exhaustion
@@ -122,6 +123,7 @@ def compile_program(
     summary = f"{count} step{'s' * (count != 1)} on {target.name} with cuDNN {b.get_version()}"
     summary += f"; {linker.arena} bytes of temporaries and workspace"
     summary += f"; {len(linker.setup)} more ran once, on constants" if linker.setup else ""
+    summary += "" if driver.is_loadable() else "; without a CUDA driver, cuDNN offers no engine that compiles"
     report = Report(program, linker.calls, scheduled.homes, summary)
     return Compiled(tuple(place.strides for place in scheduled.outputs), executable, linker.arena, report, verifier)
 

@@ -7,6 +7,7 @@ from importlib.resources import files
 import numpy as np
 import pytest
 from support.machine import Machine
+from support.project import run_python
 from support.random_graphs import RandomGraph
 from support.running import trace
 
@@ -230,3 +231,14 @@ def test_a_result_is_computed_as_soon_as_its_operands_are():
         return gradients
 
     assert operations(plan(network, image(), weights())) == [("conv",), ("conv_backward_filter",)] * 8
+
+
+def test_a_plan_says_when_it_was_made_without_a_driver():
+    code = """
+        import cudnn_cy as dnn
+        from cudnn_cy._core import driver
+        plan = dnn.fuse(dnn.relu).compile(dnn.Spec((8, 8), "float16"), target="h100")
+        print(driver.is_loadable(), "without a CUDA driver" in plan.explain())
+    """
+    assert run_python(code) == "True False"
+    assert run_python(code, LD_LIBRARY_PATH="") in ("False True", "True False")  # a system's driver cannot be hidden
