@@ -69,6 +69,36 @@ def test_a_folder_that_cannot_be_written_or_is_turned_off(folder, monkeypatch):
     assert dnn.cache.directory() is None
 
 
+def test_a_file_of_another_user_is_a_miss(monkeypatch):
+    disk.store("key", "kernel", "", b"content")
+    [entry] = disk.entries()
+    if os.getuid() == 0:
+        os.chown(entry.path, 1234, -1)
+    else:
+        monkeypatch.setattr(os, "getuid", lambda: entry.path.stat().st_uid + 1)
+    assert disk.load("key") is None
+
+
+def test_a_read_only_folder_is_only_read(folder):
+    disk.store("old", "kernel", "", b"content")
+    code = f"""
+        import os
+        from cudnn_cy._compiler import disk
+        os.chdir({str(folder)!r})
+        if os.getuid() == 0:  # who could write anyway
+            os.setuid(1234)
+        disk.store("new", "kernel", "", b"content")
+        print(disk.load("old"), disk.load("new"))
+    """
+    disk.entries()[0].path.chmod(0o444)
+    folder.chmod(0o555)
+    try:
+        assert run_python(code, CUDNN_CY_CACHE_DIR=".") == "b'content' None"
+    finally:
+        folder.chmod(0o700)
+    assert len(list(folder.iterdir())) == 1
+
+
 def test_the_least_recently_used_go_first(monkeypatch):
     monkeypatch.setenv("CUDNN_CY_CACHE_LIMIT", "4000")
     for key in range(10):

@@ -152,8 +152,14 @@ def test_a_replay_reads_its_inputs_anew():
     close(replay.outputs, (x + 1) @ w @ w * 2)
 
 
-def test_a_cached_call_runs_no_python():
+@pytest.mark.parametrize("library", ["ours", "torch"])
+def test_a_cached_call_runs_no_python(library):
     x, y = dnn.asarray(random(8)), dnn.empty(8, "float32")
+    if library == "torch":
+        torch = pytest.importorskip("torch")
+        if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
+            pytest.skip("needs a PyTorch that has DLPack's exchange API")
+        x, y = torch.from_dlpack(x), torch.from_dlpack(y)
     plan = dnn.fuse(lambda x: x + x).compile(x)
     frames = []
     for watch in (None, lambda frame, event, _: event == "call" and frames.append(frame.f_code.co_name)):
