@@ -233,6 +233,7 @@ def test_a_result_is_computed_as_soon_as_its_operands_are():
     assert operations(plan(network, image(), weights())) == [("conv",), ("conv_backward_filter",)] * 8
 
 
+@pytest.mark.since("9.8")
 def test_a_plan_says_when_it_was_made_without_a_driver():
     code = """
         import cudnn_cy as dnn
