@@ -30,9 +30,13 @@ def normal(*shape: int, channels_last: bool = False, scale: float = 1.0) -> Any:
     return values.contiguous(memory_format=torch.channels_last) if channels_last else values
 
 
-def check(name: str, result: Any, expected: Any, tolerance: float = 1e-2) -> None:
+def distance(result: Any, expected: Any) -> float:
     result, expected = torch.from_dlpack(result).float(), expected.float()
-    error = float((result - expected).norm() / expected.norm())
+    return float((result - expected).norm() / expected.norm())
+
+
+def check(name: str, result: Any, expected: Any, tolerance: float = 1e-2) -> None:
+    error = distance(result, expected)
     if not error < tolerance:
         raise SystemExit(f"{name}: the results differ by {error:.1e} of their size.")
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torchvision
-from comparison import Row, captured, check, normal, stream_times
+from comparison import Row, captured, check, distance, normal, stream_times
 
 import cudnn_cy as dnn
 
@@ -98,7 +98,13 @@ def training() -> Iterator[Row]:
         return torch.autograd.grad(reference(x), list(reference.parameters()), dy)
 
     ours = partial(step, parameters, state, x, dy)
-    check("the last layer's gradient", ours()["fc.weight"], theirs()[-2], tolerance=5e-2)
+    exact = copy.deepcopy(reference).double()
+    expected = torch.autograd.grad(exact(x.double()), list(exact.parameters()), dy.double())
+    gradients = ours()
+    for name, right, peer in zip(parameters, expected, theirs(), strict=True):
+        # Rounding grows through fifty layers, so the measure is PyTorch's own distance from float64.
+        check(f"the gradient of {name}", gradients[name], right, tolerance=1e-2 + 1.5 * distance(peer, right))
+    del exact, expected, gradients
     peaks = {}
     for name, call in (("ours", ours), ("theirs", theirs)):
         torch.cuda.reset_peak_memory_stats()

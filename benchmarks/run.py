@@ -19,6 +19,7 @@ from comparison import Row
 PARTS = {"host": "host_time.rows", "cache": "second_process.rows", "sizes": "new_sizes.rows"}
 PARTS |= {name: f"gpu_time.{name}" for name in ("convolution", "pointwise", "norms", "attention", "algorithms")}
 PARTS |= {name: f"networks.{name}" for name in ("inference", "training")}
+HEADER = "| Work | Ours | Peer | Its | Ratio | Target |\n|---|---|---|---|---|---|"
 
 
 def chart(rows: Sequence[Row]) -> str:
@@ -49,11 +50,11 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - PARTS.keys():
         parser.error(f"there is no part {', '.join(sorted(unknown))}")
-    print(harness.machine(), "", "| Work | Ours | Peer | Its | Ratio | Target |", "|---|---|---|---|---|---|", sep="\n")
     rows = []
     with tempfile.TemporaryDirectory() as folder:  # every cache starts cold, and the user's own are left alone
-        for variable in ("CUDNN_CY_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
+        for variable in ("CUDNN_CY_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"):
             os.environ[variable] = os.path.join(folder, variable)
+        print(harness.machine(), "", HEADER, sep="\n")
         for part in arguments.parts or PARTS:
             module, function = PARTS[part].split(".")
             for row in getattr(importlib.import_module(module), function)():
