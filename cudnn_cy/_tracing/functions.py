@@ -70,7 +70,7 @@ class TracedFunction(Function):
         trace = trace_of((args, kwargs))
         if self._options:
             trace.restrictions.append(self._options)
-        token = ACTIVE_TRACE.set(trace)  # as `trace.active()`, which would cost each operation a tenth more
+        token = ACTIVE_TRACE.set(trace)  # as `trace.active()`, without making a generator for each operation
         try:
             return self._apply(trace, *self._lifted(trace, args, kwargs))
         finally:
