@@ -278,6 +278,8 @@ class Choice:
             self._objections.append(f"engine {candidate.index} is among the errata")
         elif candidate.compiled_at_run_time and (fault := misreading.fault(self.graph, notes)):
             self._objections.append(fault)
+        elif not candidate.compiled_at_run_time and misreading.has_parameters(self.graph):
+            self._objections.append("some engines drop the parameters of an activation")
         elif rounds and not self.policy.allow_tf32 and sharing.multiplied_type(self.graph) == b.DataType.FLOAT:
             self._objections.append("some engines would round float32 operands, and allow_tf32 is off")
         elif Note.NONDETERMINISTIC in notes and self.policy.deterministic:

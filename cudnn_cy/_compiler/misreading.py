@@ -32,6 +32,12 @@ def fault(graph: Graph, notes: Set[b.BackendNumericalNote]) -> str | None:
     return None
 
 
+def has_parameters(graph: Graph) -> bool:
+    """Whether an activation has a slope or a factor. Precompiled engines match the mode alone, and ignore those."""
+    names = ("relu_lower_clip_slope", "elu_alpha", "softplus_beta")
+    return any(inner.get(name) is not None for op in graph if (inner := op.get("pw_descriptor")) for name in names)
+
+
 def crashes_the_heuristics(graph: Graph) -> bool:
     """The cuBLASLt engine takes a sum of two multiples for alpha * A @ B + beta * C, even if C is not an input."""
     if graph[0].kind != "OperationMatmul":

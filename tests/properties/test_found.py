@@ -423,3 +423,34 @@ def test_no_engine_loses_digits_in_the_gradient_of_a_filter(rng, layout, dtype, 
             faults[engine] = mismatch(execute(gradient, x, dy), expected, dtype, tolerance=tolerance)
     assert faults
     assert not any(faults.values()), faults
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize(
+    ("activation", "expected"),
+    [
+        (lambda y: dnn.leaky_relu(y, 0.25), lambda y: np.where(y > 0, y, y / 4)),
+        (lambda y: dnn.elu(y, 0.5), lambda y: reference.elu(y, 0.5)),
+        (lambda y: dnn.hardtanh(y, 0.0, 0.5), lambda y: np.clip(y, 0, 0.5)),
+    ],
+    ids=["leaky_relu", "elu", "hardtanh"],
+)
+def test_an_activation_after_a_product_keeps_its_parameters(run, rng, activation, expected, has_bias, dtype):
+    x, w, bias = (normal(rng, shape, dtype, scale=0.5) for shape in ((8, 16), (16, 16), (16,)))
+    y = run(lambda x, w, bias: activation(x @ w + bias if has_bias else x @ w), x, w, bias)
+    check(y, expected(x.values @ w.values + bias.values * has_bias), dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+def test_a_convolution_with_two_results(rng, layout):
+    x, w = (normal(rng, shape, "float32", layout, scale=0.2) for shape in ((4, 64, 28, 28), (128, 64, 3, 3)))
+    bias = normal(rng, (128,), "float32")
+
+    def function(x, w, bias):
+        y = dnn.conv2d(x, w, bias, padding=1)
+        return y, dnn.relu(y), dnn.elu(y)
+
+    y = reference.conv(x.values, w.values, 1, 1) + bias.values[:, None, None]
+    check(execute(function, x, w, bias), [y, np.maximum(y, 0), reference.elu(y, 1.0)], "float32")

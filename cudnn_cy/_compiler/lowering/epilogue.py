@@ -21,6 +21,8 @@ def fuse_most(
     others = [node for node in group.nodes if node is not anchor]
 
     def accepted(epilogue: Sequence[Node]) -> bool:
+        if len(schedule.uses.escaping([anchor, *epilogue])) > 1:
+            return False  # cuDNN accepts a product with several results, and may then fail to launch it
         try:
             fuse([anchor, *epilogue])
         except Refused:
