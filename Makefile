@@ -56,6 +56,7 @@ lint: $(VENV)/.tools
 	PATH="$(abspath $(BIN)):$$PATH" cython-lint $$(git ls-files '*.pyx' '*.pxd' | grep -v '^generated/')
 	$(BIN)/mypy -p cudnn_cy
 	$(BIN)/mypy examples/*.py benchmarks/*.py
+	$(BIN)/mypy benchmarks/suite/*.py
 
 check: $(VENV)/.tools
 	$(BIN)/python -m generator generate --check

@@ -27,7 +27,7 @@ def _doctor(arguments: argparse.Namespace) -> int:
 
 
 def _cache(arguments: argparse.Namespace) -> int:
-    from cudnn_cy._compiler import disk
+    from cudnn_cy._compiler.caching import disk
 
     if arguments.clear:
         disk.clear()

@@ -7,7 +7,7 @@ from libc.stdlib cimport calloc, free
 from libc.string cimport memcmp, memset
 
 from cudnn_cy._core cimport driver
-from cudnn_cy._core.views cimport View, read_view, stream_of
+from cudnn_cy._core.inspection cimport View, read_view, stream_of
 from cudnn_cy._runtime.executable cimport Executable
 from cudnn_cy._runtime.handles cimport lend_handle
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from cudnn_cy._compiler import errata as _errata
 from cudnn_cy._compiler.errata import Erratum, entries
-from cudnn_cy._tracing import cache as _signatures
+from cudnn_cy._tracing import signature_tables as _signature_tables
 
 __all__ = ["Erratum", "add", "entries", "remove"]
 
@@ -17,7 +17,7 @@ def add(reason: str, operations: str | Sequence[str], **conditions: Any) -> Erra
     """
     erratum = Erratum(reason, operations, **conditions)
     _errata.added.append(erratum)
-    _signatures.clear()
+    _signature_tables.clear()
     return erratum
 
 
@@ -26,4 +26,4 @@ def remove(erratum: Erratum) -> None:
     if erratum not in _errata.added:
         raise ValueError(f"errata.remove: {erratum!r} is not among those that were added.")
     _errata.added.remove(erratum)
-    _signatures.clear()
+    _signature_tables.clear()

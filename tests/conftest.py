@@ -83,6 +83,14 @@ def turn_on_the_gpu(request):
         fcntl.flock(gpu, fcntl.LOCK_UN)
 
 
+@pytest.fixture(params=[pytest.param("cpu", marks=pytest.mark.planning), pytest.param("gpu", marks=pytest.mark.gpu)])
+def run(request):
+    """`run(function, *arrays)` compiles the function, and runs its plan."""
+    from support import running
+
+    return running.on_the_cpu if request.param == "cpu" else running.execute
+
+
 def pytest_runtest_setup(item):
     for marker, missing in (("gpu", missing_gpu), ("planning", missing_driver)):
         if item.get_closest_marker(marker) and (reason := missing()):

@@ -20,13 +20,13 @@ def run_example(name, *arguments, needs=(), then=""):
     )
 
 
-@pytest.mark.parametrize(("dtype", "limit"), [("float32", 1e-5), ("float16", 1e-2)])
-def test_resnet50_has_the_logits_of_torchvision(dtype, limit):
+@pytest.mark.parametrize(("dtype", "limit", "most"), [("float32", 1e-5, 106), ("float16", 1e-2, 70)])
+def test_resnet50_has_the_logits_of_torchvision(dtype, limit, most):
     output = run_example("resnet50.py", "--dtype", dtype, "--explain", needs=["torchvision"])
     steps, error = re.search(r"(\d+) steps; the logits differ .* by (\S+)", output).groups()
     print(steps, error)
     assert float(error) < limit
-    assert int(steps) < 70  # 53 convolutions, each with its batch norm, its ReLU and its shortcut
+    assert int(steps) < most  # 53 convolutions, each with its batch norm; on tensor cores with its ReLU too
     assert "25,557,032 parameters" in output
 
 

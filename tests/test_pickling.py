@@ -14,8 +14,9 @@ from support.stored import IMAGE, graph_of, input_of, interpreted, values
 
 import cudnn_cy as dnn
 from cudnn_cy import layers
+from cudnn_cy._compiler import primitives as compiler_primitives
 from cudnn_cy._core import driver
-from cudnn_cy._ir.graph import PRIMITIVES
+from cudnn_cy._ir.graph import PRIMITIVES, Primitive
 
 SAMPLES = sorted((ROOT / "tests/data").glob("format-*.pickle"))
 X = values(0, *IMAGE)
@@ -68,8 +69,9 @@ def test_the_committed_samples_compute_what_they_did(path, run):
 
 
 def test_the_samples_hold_every_primitive_and_layer():
-    """A new one needs a new sample. The compiler alone makes the first three, and a scalar is in the plan."""
-    primitives, classes = {"norm_relu", "finite_max_pool", "packed_ctc_loss", "scalar"}, {"Layer"}
+    """A new one needs a new sample. The compiler alone makes some, and a scalar is in the plan."""
+    primitives, classes = {"packed_ctc_loss", "scalar"}, {"Layer"}
+    primitives |= {op.name for op in vars(compiler_primitives).values() if isinstance(op, Primitive)}
     for path in SAMPLES:
         for name in ("graph", "random graph"):
             (description,) = sample(path, name)[0].__reduce__()[1]

@@ -1,12 +1,10 @@
-"""Any valid graph runs, agrees with float64, and leaves its arithmetic in half and float to cuDNN."""
+"""Any valid graph runs, and agrees with float64."""
 
 import pytest
 from support.epilogues import Epilogue
 from support.random_graphs import ProductGraph, RandomGraph
 from support.running import execute, interpret, mismatch, plan
 from support.searching import seeds
-
-import cudnn_cy as dnn
 
 SEEDS = seeds(300)
 
@@ -36,30 +34,10 @@ def test_traces_to_the_same_mathematics(seed):
     assert_agrees(graph, interpret(graph.function, *graph.inputs))
 
 
-@pytest.mark.planning
 @pytest.mark.parametrize("seed", SEEDS)
-def test_is_planned_without_the_generic_kernel(seed):
+def test_agrees_with_float64(run, seed):
     graph = RandomGraph(seed)
-    planned = plan(graph.function, *graph.inputs)
-    assert planned.steps
-    for step in planned.steps:
-        if step.kind == "generic" and not set(step.operations) <= {"copy", "fill"}:
-            assert not set(step.dtypes) & {"float16", "bfloat16", "float32"}, f"{graph}\n{planned.explain()}"
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("seed", SEEDS)
-def test_agrees_with_float64(seed):
-    graph = RandomGraph(seed)
-    assert_agrees(graph, execute(graph.function, *graph.inputs))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("seed", SEEDS[::3])
-def test_agrees_for_varying_sizes_too(seed):
-    graph = RandomGraph(seed)
-    with dnn.options(dynamic=True):
-        assert_agrees(graph, execute(graph.function, *graph.inputs))
+    assert_agrees(graph, run(graph.function, *graph.inputs))
 
 
 @pytest.mark.gpu

@@ -11,11 +11,13 @@ from support.running import plan
 
 import cudnn_cy as dnn
 from cudnn_cy import bindings as b
-from cudnn_cy._compiler import descriptions, engines, versions
+from cudnn_cy._compiler import versions
+from cudnn_cy._compiler.cudnn import descriptions, engines
 from cudnn_cy._compiler.target import Target
 from cudnn_cy._core import loader
 
 PROGRAMS = workload.programs()
+ON_CUDNN = [function for function in PROGRAMS if function not in (workload.dense, workload.norm)]
 
 
 @pytest.mark.parametrize("call", ["describe_gpu()", "fuse(dnn.relu).compile(dnn.Spec((8,), 'float32'), target='h100')"])
@@ -36,7 +38,7 @@ def test_describing_a_gpu_names_the_version_it_needs(call):
         assert f"generated from 9.{b.MINOR}." in message
 
 
-@pytest.mark.parametrize("function", PROGRAMS, ids=lambda function: function.__name__)
+@pytest.mark.parametrize("function", ON_CUDNN, ids=lambda function: function.__name__)
 def test_the_graphs_that_the_compiler_prefers_are_valid(function, monkeypatch):
     """Before 9.8 no engine can be asked without a GPU. But every release checks a graph, so that much is tested."""
     graphs = []
@@ -46,14 +48,14 @@ def test_the_graphs_that_the_compiler_prefers_are_valid(function, monkeypatch):
         yield engines.Candidate(None, 0, False)
 
     monkeypatch.setattr(engines.Choice, "_search", search)
-    nowhere = Target(f"no GPU, for {function.__name__}", (9, 0), None)
+    nowhere = Target(f"no GPU, for {function.__name__}", (9, 0), None, '{"multiProcessorCount": 1}')
     dnn.fuse(function).compile(*(x.spec() for x in PROGRAMS[function]), target=nowhere)
     assert graphs
     assert all(graph.finalized for graph in graphs)
 
 
 @pytest.mark.planning
-@pytest.mark.parametrize("function", PROGRAMS, ids=lambda function: function.__name__)
+@pytest.mark.parametrize("function", ON_CUDNN, ids=lambda function: function.__name__)
 def test_the_workload_is_fused(function):
     steps = plan(function, *PROGRAMS[function]).steps
     assert any(step.kind == "backend" for step in steps)

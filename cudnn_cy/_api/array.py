@@ -8,7 +8,7 @@ import numpy as np
 
 from cudnn_cy._api.operators import Operators
 from cudnn_cy._core import array as core
-from cudnn_cy._core import dtypes, host, pickling, shapes, views
+from cudnn_cy._core import dtypes, host, inspection, pickling, shapes
 
 # Beyond this, repr would copy more than it is worth to show a few corner values.
 _MAX_BYTES_SHOWN = 1 << 24
@@ -75,7 +75,7 @@ def asarray(obj: object, dtype: Any = None) -> DeviceArray:
     as the `to` method does.
     """
     name = None if dtype is None else dtypes.canonical(dtype)
-    shared = core.wrap(obj) if views.is_array(obj) and not isinstance(obj, np.ndarray) else None
+    shared = core.wrap(obj) if inspection.is_array(obj) and not isinstance(obj, np.ndarray) else None
     if shared is None:
         return cast(DeviceArray, core.from_host(*host.to_storage(obj, name)))
     array = cast(DeviceArray, shared)

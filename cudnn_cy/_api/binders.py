@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from cudnn_cy._core.pickling import Description
+from cudnn_cy._core.pickling import Plain
 from cudnn_cy._tracing.functions import Arguments, Keywords
 
 
@@ -24,7 +24,7 @@ class ByName:
             raise TypeError(f"Graph: the input {twice[0]!r} is given by position and by name.")
         return given | kwargs
 
-    def describe(self) -> Description:
+    def describe(self) -> Plain:
         return {"names": self.names}
 
 
@@ -40,7 +40,7 @@ class BySignature:
         except TypeError as error:
             raise TypeError(f"{self.name}: {error}") from None
 
-    def describe(self) -> Description:
+    def describe(self) -> Plain:
         parameters = [(p.name, p.kind.name, p.default is not p.empty) for p in self.signature.parameters.values()]
         return {"name": self.name, "parameters": parameters, "is_method": self.is_method}
 
@@ -48,7 +48,7 @@ class BySignature:
 Binder: TypeAlias = ByName | BySignature
 
 
-def restore(description: Description) -> Binder:
+def restore(description: Plain) -> Binder:
     if "names" in description:
         return ByName(description["names"])
     parameters = [

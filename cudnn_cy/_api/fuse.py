@@ -12,7 +12,7 @@ from cudnn_cy._api.binders import BySignature
 from cudnn_cy._api.operand import Operand
 from cudnn_cy._api.plan import Plan
 from cudnn_cy._api.spec import Spec
-from cudnn_cy._core import pickling, views
+from cudnn_cy._core import inspection, pickling
 from cudnn_cy._tracing import nests
 from cudnn_cy._tracing.dispatch import Method, Ref
 from cudnn_cy._tracing.functions import Arguments, Keywords, TracedFunction
@@ -62,7 +62,7 @@ class Fused(TracedFunction):
         def argument(leaf: Any, name: str) -> Any:
             if isinstance(leaf, Traced) and leaf.trace is not None:
                 raise TypeError(f"{self._name}: compile takes arrays or Specs, but {name} is a traced tensor.")
-            if isinstance(leaf, Spec) or views.is_array(leaf):
+            if isinstance(leaf, Spec) or inspection.is_array(leaf):
                 operand = operands[len(trace.inputs)] = Operand.of(leaf)
                 tensor = trace.input(operand.spec.shape, operand.spec.dtype, name)
                 refs[id(tensor)] = Ref(len(trace.inputs) - 1)
@@ -104,7 +104,7 @@ def fuse(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
 
 
 @pickling.rebuilds("fused function")
-def _rebuilt(description: pickling.Description) -> Fused:
+def _rebuilt(description: pickling.Plain) -> Fused:
     function = description["function"]
     function = function._function if description["is_wrapper"] else function
     made = Fused(function, checked("fuse", description["options"]))

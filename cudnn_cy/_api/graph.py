@@ -93,7 +93,7 @@ class Graph:
 
 
 @pickling.rebuilds("graph")
-def _rebuilt(description: pickling.Description) -> Graph:
+def _rebuilt(description: pickling.Plain) -> Graph:
     graph: Graph = object.__new__(description["subclass"])
     Graph.__init__(graph)
     recording = portable.restore(description["recording"])

@@ -6,8 +6,8 @@ import math
 from typing import NamedTuple
 
 from cudnn_cy._api.spec import Spec
-from cudnn_cy._core import driver, host, views
-from cudnn_cy._core.pickling import Description
+from cudnn_cy._core import driver, host, inspection
+from cudnn_cy._core.pickling import Plain
 
 
 class Operand(NamedTuple):
@@ -22,18 +22,18 @@ class Operand(NamedTuple):
     def of(array: object) -> Operand:
         if isinstance(array, Spec):
             return Operand(array)
-        view = views.describe(array)
+        view = inspection.describe(array)
         if view["library"] == "numpy" and not host.is_dense(view["shape"], view["strides"]):
-            view["strides"] = views.describe(host.to_storage(array)[0])["strides"]
+            view["strides"] = inspection.describe(host.to_storage(array)[0])["strides"]
         alignment = 16 if view["device"] < 0 else math.gcd(view["ptr"], 16)
         spec = Spec(view["shape"], view["dtype"], strides=view["strides"])
         return Operand(spec, alignment, view["device"], view["library"])
 
-    def describe(self) -> Description:
+    def describe(self) -> Plain:
         spec = {"shape": self.spec.shape, "dtype": self.spec.dtype, "strides": self.spec.strides}
         return {"spec": spec, "alignment": self.alignment, "on_gpu": self.device >= 0, "library": self.library}
 
     @staticmethod
-    def restore(description: Description) -> Operand:
+    def restore(description: Plain) -> Operand:
         device = driver.current_device() if description["on_gpu"] and driver.device_count() else -1
         return Operand(Spec(**description["spec"]), description["alignment"], device, description["library"])

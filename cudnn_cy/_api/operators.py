@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from cudnn_cy._core import dtypes, views
+from cudnn_cy._core import dtypes, inspection
 from cudnn_cy._ops import (
     activation,
     arithmetic,
@@ -27,7 +27,7 @@ _Function = Callable[..., Any]
 
 
 def _is_operand(other: object) -> bool:
-    return isinstance(other, Operators | int | float | np.bool_ | numbers.Real) or views.is_array(other)
+    return isinstance(other, Operators | int | float | np.bool_ | numbers.Real) or inspection.is_array(other)
 
 
 def _operator(function: _Function) -> _Function:

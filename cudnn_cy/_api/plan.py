@@ -11,10 +11,11 @@ from typing import Any, NoReturn
 from cudnn_cy._api import binders
 from cudnn_cy._api.operand import Operand
 from cudnn_cy._api.spec import Spec
-from cudnn_cy._compiler.pipeline import Compiled, Layout
+from cudnn_cy._compiler.compile import Compiled
+from cudnn_cy._compiler.planning import Layout
 from cudnn_cy._compiler.report import Step
 from cudnn_cy._compiler.target import Target
-from cudnn_cy._core import driver, pickling, views
+from cudnn_cy._core import driver, inspection, pickling
 from cudnn_cy._core.errors import NoDeviceError
 from cudnn_cy._ir.leaves import input_array
 from cudnn_cy._tracing import nests, portable
@@ -76,7 +77,7 @@ class Plan(Dispatcher):
 
     @property
     def steps(self) -> tuple[Step, ...]:
-        """Its calls to cuDNN, in order."""
+        """Its launches, in order."""
         return self._compiled.steps
 
     @property
@@ -96,9 +97,14 @@ class Plan(Dispatcher):
         return tuple(Spec(value.shape, value.dtype, strides=strides) for value, strides in pairs)
 
     def explain(self, format: str = "text") -> str:
-        """What was fused, by which engine, and why the rest was not, as "text", "json", Graphviz "dot" or "svg"."""
+        """What was fused, by which engine, and why the rest was not, as "text", "json", Graphviz "dot" or "svg".
+
+        "passes" gives the program after each of the compiler's passes.
+        """
+        if format == "passes":
+            return self._compiled.passes()
         if format not in ("text", "json", "dot", "svg"):
-            raise ValueError(f"explain: format must be 'text', 'json', 'dot' or 'svg', not {format!r}.")
+            raise ValueError(f"explain: format must be 'text', 'json', 'dot', 'svg' or 'passes', not {format!r}.")
         return str(getattr(self._compiled.report, format)())
 
     def to_dot(self) -> str:
@@ -144,7 +150,7 @@ class Plan(Dispatcher):
         addresses, owners = {}, []
         for slot, array in zip(self._closed_slots, self._recording.closed, strict=True):
             self._check_array(slot, array)
-            view = views.describe(array)
+            view = inspection.describe(array)
             if view["device"] != self._target.device or view["ptr"] % self._operands[slot].alignment:
                 raise ValueError(f"bind_plan: {self._recording.input_name(slot)} is on the host, or has moved.")
             addresses[slot] = view["ptr"]
@@ -163,7 +169,9 @@ class Plan(Dispatcher):
 
         def number(leaf: Any) -> Any:
             leaf = plain_number(leaf)
-            found: list[Any] | None = floats if isinstance(leaf, float) else arrays if views.is_array(leaf) else None
+            found: list[Any] | None = (
+                floats if isinstance(leaf, float) else arrays if inspection.is_array(leaf) else None
+            )
             if found is None:
                 return leaf
             found.append(leaf)
@@ -279,7 +287,7 @@ class Plan(Dispatcher):
 
 
 @pickling.rebuilds("plan")
-def _rebuilt(description: pickling.Description) -> Plan:
+def _rebuilt(description: pickling.Plain) -> Plan:
     """For this process's GPU. Only without one does a plan keep the target that it was made for."""
     return Plan(
         portable.restore(description["recording"]),

@@ -74,7 +74,8 @@ class Erratum:
                 hint = f"Did you mean {near}?" if near else "It takes the names in a step's `operations`."
                 raise ValueError(f"Erratum: no engine computes {name!r}. {hint}")
         for engine in self.engines:
-            if engine.partition(" ")[0] not in vars(capi)["__pyx_capi__"] if isinstance(engine, str) else engine < 0:
+            functions = (*vars(capi)["__pyx_capi__"], "cublasLtMatmul")
+            if engine.partition(" ")[0] not in functions if isinstance(engine, str) else engine < 0:
                 raise ValueError(f"Erratum: {engine!r} is neither an engine's index nor the name of a cuDNN function.")
         for gpu in self.gpus:
             if re.fullmatch(r"(?i)(sm|compute)_?\d+\w?|[3-9]\d|\d{3}|", gpu):

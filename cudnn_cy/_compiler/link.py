@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
-from cudnn_cy._compiler import memory
-from cudnn_cy._compiler.calls import BackendCall, Call, KernelCall
-from cudnn_cy._compiler.places import Buffer, Place
-from cudnn_cy._compiler.scalars import Derive
+from cudnn_cy._compiler.calls import Call
+from cudnn_cy._compiler.passes import branches, memory
+from cudnn_cy._compiler.passes.scalars import Derive
+from cudnn_cy._compiler.places import Buffer, Place, rounded
+from cudnn_cy._compiler.planning import Planned
 from cudnn_cy._compiler.target import Target
 from cudnn_cy._ir.graph import Program
 from cudnn_cy._runtime import steps
@@ -28,24 +29,21 @@ def build_all(calls: Sequence[Call], target: Target) -> bool:
         with Workshop(target.device):
             return call.build(target)
 
-    slow = {_work(call): call for call in calls if call.is_slow_to_build}
+    slow = {work: call for call in calls if (work := call.compilation(target)) is not None}
     if len(slow) > 1:
         with ThreadPoolExecutor(min(len(slow), len(os.sched_getaffinity(0)))) as pool:
             list(pool.map(build, slow.values()))
     return all([call.build(target) for call in calls])
 
 
-def _work(call: Call) -> object:
-    return call.choice if isinstance(call, BackendCall) else call.source if isinstance(call, KernelCall) else call
-
-
 class Linker:
-    def __init__(self, program: Program, calls: Sequence[Call], homes: Mapping[Buffer, Buffer]) -> None:
-        self.program, self.homes = program, homes
+    def __init__(self, program: Program, planned: Planned) -> None:
+        calls, homes = planned.calls, planned.homes
+        self.program, self.homes, self.shared = program, homes, planned.shared
         self.setup = [call for call in calls if call.is_setup]
         self.calls = [call for call in calls if not call.is_setup]
         temporaries = {place.buffer for call in self.calls for place in call.writes if place.buffer.kind == "temporary"}
-        self.offsets, self.arena = memory.assign_offsets(self.calls, temporaries - homes.keys())
+        self.offsets, self.arena = memory.assign_offsets(self.calls, temporaries - homes.keys(), homes)
         self.addresses: dict[Buffer, int] = {}
         self.keep: list[Any] = []
 
@@ -54,7 +52,10 @@ class Linker:
         self._make_constants(target, workshop)
         linked = [call.link(self.locate, target) for call in self.calls]
         arrays = len(self.program.inputs) + len(self.program.outputs)
-        return Executable(target.device, linked, self.arena, arrays, scalar_count, derive, self.keep)
+        return Executable(target.device, linked, self.arena, arrays, scalar_count, derive, self.keep, self.waits())
+
+    def waits(self) -> list[list[int]] | None:
+        return branches.predecessors(self.calls, self.offsets, self.homes, self.shared)
 
     def locate(self, place: Place | None) -> tuple[int, int]:
         if place is None:
@@ -84,7 +85,7 @@ class Linker:
         if self.setup:
             assert target.device is not None
             inner = {place.buffer for call in self.setup for place in call.writes} - self.addresses.keys()
-            offsets, size = memory.assign_offsets(self.setup, inner)
+            offsets, size = memory.assign_offsets(self.setup, inner, {})
             self.offsets |= offsets
             linked = [call.link(self.locate, target) for call in self.setup]
             setup = Executable(target.device, linked, size, 0, 0)
@@ -95,7 +96,7 @@ class Linker:
     def _allocate(self, buffers: Sequence[Buffer], workshop: Workshop) -> list[Any]:
         """Gives constants their addresses, and returns what owns those."""
         owners: list[Any] = [buffer.data for buffer in buffers if hasattr(buffer.data, "ptr")]
-        block = Allocation(sum(memory.rounded(b.size) for b in buffers if not hasattr(b.data, "ptr")))
+        block = Allocation(sum(rounded(b.size) for b in buffers if not hasattr(b.data, "ptr")))
         address = block.ptr
         for buffer in buffers:
             if hasattr(buffer.data, "ptr"):
@@ -105,5 +106,5 @@ class Linker:
             self.addresses[buffer] = address
             if buffer.data is not None:
                 workshop.upload(address, buffer.data.tobytes())
-            address += memory.rounded(buffer.size)
+            address += rounded(buffer.size)
         return [block, *owners]

@@ -10,13 +10,13 @@ from typing import Any, Literal, NamedTuple
 from cudnn_cy._core import dtypes
 from cudnn_cy._core.shapes import channels_last as channels_last
 from cudnn_cy._core.shapes import dense_strides as dense_strides
-from cudnn_cy._ir import views
-from cudnn_cy._ir.graph import Node, Shape
+from cudnn_cy._ir import leaves, views
+from cudnn_cy._ir.graph import Node, Shape, Value
 
 Order = tuple[int, ...]  # axes, from the slowest to the fastest
 Kind = Literal["input", "output", "temporary", "constant", "scalar", "literal"]
 FULL_ALIGNMENT = 16
-INDEX_LIMIT = 2**31  # the fixed-function calls and the pointwise engine count elements in 32 bits
+INDEX_LIMIT = 2**31  # the fixed-function calls and cuBLASLt count elements in 32 bits
 
 
 @dataclass(eq=False)
@@ -73,6 +73,17 @@ class Place(NamedTuple):
         return tuple(next(by_stride) if axis in moving else axis for axis in range(len(self.shape)))
 
     @property
+    def fastest_axis(self) -> int | None:
+        return min(self.moving_axes, key=lambda axis: abs(self.strides[axis]), default=None)
+
+    @property
+    def is_channels_last(self) -> bool:
+        """False where both layouts are the same memory."""
+        moving = self.moving_axes
+        spatial = [abs(self.strides[axis]) for axis in moving if axis > 1]
+        return 1 in moving and bool(spatial) and abs(self.strides[1]) < min(spatial)
+
+    @property
     def is_broadcast(self) -> bool:
         return any(size != 1 and not stride for size, stride in zip(self.shape, self.strides, strict=True))
 
@@ -107,11 +118,23 @@ class Place(NamedTuple):
         strides = tuple(stride * step for stride, step in zip(self.strides, steps, strict=True))
         return self._replace(shape=shape, strides=strides, offset=offset)
 
+    def _runs(self) -> tuple[list[int], list[int]]:
+        """The sizes and strides of the fewest axes that walk it in row-major order."""
+        sizes: list[int] = []
+        steps: list[int] = []
+        for size, stride in zip(self.shape, self.strides, strict=True):
+            if size != 1 and sizes and steps[-1] == stride * size:
+                sizes[-1], steps[-1] = sizes[-1] * size, stride
+            elif size != 1:
+                sizes.append(size)
+                steps.append(stride)
+        return sizes, steps
+
     def reshape(self, shape: Shape) -> Place | None:
         """None if no strides give the elements in that shape."""
         if self.size == 0:
             return self._replace(shape=shape, strides=dense_strides(shape))
-        sizes, (steps,) = collapse(self.shape, [self.strides], range(len(self.shape)))
+        sizes, steps = self._runs()
         strides: list[int] = []
         left, step = 1, 1
         for size in reversed(shape):
@@ -124,6 +147,11 @@ class Place(NamedTuple):
         return self._replace(shape=shape, strides=tuple(reversed(strides)))
 
 
+def rounded(size: int) -> int:
+    """Bytes, up to the alignment of a buffer."""
+    return -(-size // 256) * 256
+
+
 def row_major(rank: int) -> Order:
     return tuple(range(rank))
 
@@ -133,22 +161,22 @@ def new_place(kind: Kind, shape: Shape, dtype: str, order: Order | None = None, 
     return Place(buffer, shape, dense_strides(shape, order), dtype)
 
 
-def collapse(shape: Shape, strides: Sequence[Shape], order: Sequence[int]) -> tuple[list[int], list[list[int]]]:
-    """The fewest axes, in `order`, that walk several arrays of one shape together; and each array's strides on them."""
-    sizes: list[int] = []
-    merged: list[list[int]] = [[] for _ in strides]
-    for axis in order:
-        if shape[axis] == 1:
-            continue
-        if sizes and all(mine[-1] == own[axis] * shape[axis] for mine, own in zip(merged, strides, strict=True)):
-            sizes[-1] *= shape[axis]
-            for mine, own in zip(merged, strides, strict=True):
-                mine[-1] = own[axis]
-        else:
-            sizes.append(shape[axis])
-            for mine, own in zip(merged, strides, strict=True):
-                mine.append(own[axis])
-    return sizes, merged
+def allocated(value: Value, order: Order | None = None) -> Place:
+    return new_place("constant" if value.node.constant else "temporary", value.shape, value.dtype, order)
+
+
+def number(value: float, dtype: str) -> Place:
+    return Place(Buffer("literal", data=value), (), (), dtype)
+
+
+def of_leaf(node: Node) -> Place:
+    """Of a literal or a constant."""
+    value = node.output
+    if node.op is leaves.LITERAL:
+        return number(node.params["value"], value.dtype)
+    array = node.params["data"].array
+    strides = array.strides if hasattr(array, "ptr") else dense_strides(value.shape)
+    return Place(Buffer("constant", array.nbytes, data=array), value.shape, strides, value.dtype)
 
 
 def view(node: Node, source: Place) -> Place | None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from cudnn_cy import bindings as b
 
-Algorithm = b.ConvolutionFwdAlgo | b.ConvolutionBwdDataAlgo | b.ConvolutionBwdFilterAlgo
+FixedAlgorithm = b.ConvolutionFwdAlgo | b.ConvolutionBwdDataAlgo | b.ConvolutionBwdFilterAlgo
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -16,7 +16,7 @@ class Policy:
     dynamic: bool = False
     workspace_limit: int | None = None  # bytes, for each step
     # Of every convolution and matmul: a backend engine's global index, or a fixed-function algorithm.
-    engine: int | Algorithm | None = None
+    engine: int | FixedAlgorithm | None = None
 
     def _key(self) -> tuple[object, ...]:
         # An algorithm is an int, and must not be taken for the engine of the same number.

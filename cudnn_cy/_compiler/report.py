@@ -7,9 +7,8 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cudnn_cy._compiler import layouts
 from cudnn_cy._compiler.calls import Call
-from cudnn_cy._compiler.places import Buffer, Place, row_major
+from cudnn_cy._compiler.places import Buffer, Place, channels_last, row_major
 from cudnn_cy._ir.graph import Program
 
 _LONGEST_LABEL = 1000  # Graphviz refuses a string of 16 kB
@@ -24,7 +23,7 @@ def printable(text: str) -> str:
 class Step:
     """One call of a Plan."""
 
-    kind: str  # "backend", "fixed" or "generic"
+    kind: str  # "backend" for an engine of cuDNN, "fixed" for a library's function, "generic" for a generated kernel
     operations: tuple[str, ...]  # "copy" and "fill" move data and compute nothing
     engine: int | str | None  # a backend engine's global index, or the C name of a fixed-function call
     engine_kind: str
@@ -87,6 +86,7 @@ class Report:
 
     def _array(self, place: Place) -> str:
         buffer = self._homes.get(place.buffer, place.buffer)
+        buffer = place.buffer if buffer.kind == "temporary" else buffer
         if buffer.kind == "input":
             name = self._input_names[buffer.index]
         elif buffer.kind == "output":
@@ -94,7 +94,7 @@ class Report:
         else:
             name = self._names.setdefault(buffer, f"{buffer.kind[0]}{len(self._names)}")
         layout = "" if place.compact().is_dense(row_major(len(place.shape))) else f" strides {place.strides}"
-        if layouts.is_channels_last(place) and place.is_dense(layouts.image_order(place)):
+        if place.is_channels_last and place.is_dense(channels_last(len(place.shape))):
             layout = " channels_last"
         return f"{name} {place.dtype}[{','.join(map(str, place.shape))}]{layout}"
 

@@ -50,11 +50,16 @@ class Target:
             )
         return _described(Path(target).read_text(encoding="utf-8-sig"))
 
+    @functools.cached_property
+    def multiprocessors(self) -> int:
+        if self.device is None:
+            return int(json.loads(self.description)["multiProcessorCount"])
+        return driver.multiprocessor_count(self.device)
+
     @property
     def identity(self) -> tuple[object, ...]:
         """All outside this package that a compiled kernel or a tuned choice depends on."""
-        units = None if self.device is None else driver.multiprocessor_count(self.device)
-        return self.name, self.capability, units, b.get_version(), b.get_cudart_version()
+        return self.name, self.capability, self.multiprocessors, b.get_version(), b.get_cudart_version()
 
     def graph_attributes(self) -> dict[str, Any]:
         """What tells cuDNN the GPU: a handle if it is here, and otherwise `engine_attributes`."""

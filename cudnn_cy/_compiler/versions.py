@@ -6,7 +6,6 @@ from cudnn_cy import bindings as b
 from cudnn_cy._core import loader
 
 ENGINE_WORKSPACE = 90200  # before it, only a built plan tells its workspace
-KERNEL_CACHE = 90500
 DEVICE_PROPERTIES = 90800
 
 

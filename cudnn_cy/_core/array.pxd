@@ -1,5 +1,5 @@
 from cudnn_cy._core.memory cimport Memory
-from cudnn_cy._core.views cimport View, Viewable
+from cudnn_cy._core.inspection cimport View, Viewable
 
 
 cdef class ArrayBase(Viewable):

@@ -2,7 +2,7 @@ from typing import Any
 
 from numpy.typing import DTypeLike, NDArray
 
-from cudnn_cy._core.views import Viewable
+from cudnn_cy._core.inspection import Viewable
 
 class ArrayBase(Viewable):
     @property

@@ -18,7 +18,7 @@ from cudnn_cy._core.dlpack cimport (
     DLTensor,
 )
 from cudnn_cy._core.memory cimport allocate, download, keep_for_capture, upload
-from cudnn_cy._core.views cimport (
+from cudnn_cy._core.inspection cimport (
     LIBRARY_CUPY,
     LIBRARY_OTHER,
     MAX_RANK,

@@ -14,6 +14,7 @@ cdef enum:
     CAPTURE_MODE_GLOBAL = 0
     CAPTURE_MODE_THREAD_LOCAL = 1
     CAPTURE_MODE_RELAXED = 2
+    SET_CAPTURE_DEPENDENCIES = 1
 
 # cu.MemAlloc is cuMemAlloc, and so on. Each returns a CUresult for check(). They work once require_device() or
 # activate() has succeeded; before that, and in a forked child, they return "not initialised".
@@ -74,6 +75,7 @@ cdef struct Api:
                             unsigned references, unsigned flags) noexcept nogil
     int (*UserObjectRelease)(void* user_object, unsigned references) noexcept nogil
     int (*GraphRetainUserObject)(void* graph, void* user_object, unsigned references, unsigned flags) noexcept nogil
+    int (*StreamUpdateCaptureDependencies)(void* stream, void** nodes, size_t count, unsigned flags) noexcept nogil
 
 cdef Api cu
 

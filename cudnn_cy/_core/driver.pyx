@@ -31,7 +31,7 @@ cdef list SYMBOLS = b"""
     cuThreadExchangeStreamCaptureMode
     cuModuleLoadData cuModuleUnload cuModuleGetFunction cuLaunchKernel
     cuGraphCreate cuGraphDestroy cuGraphInstantiateWithFlags cuGraphLaunch cuGraphExecDestroy
-    cuUserObjectCreate cuUserObjectRelease cuGraphRetainUserObject
+    cuUserObjectCreate cuUserObjectRelease cuGraphRetainUserObject cuStreamUpdateCaptureDependencies
 """.split()
 
 cdef str FORKED = (

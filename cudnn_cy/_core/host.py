@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cudnn_cy._core import dtypes, views
+from cudnn_cy._core import dtypes, inspection
 
 
 class _Format(NamedTuple):
@@ -116,8 +116,8 @@ def _float8_values(dtype: str) -> NDArray[np.float32]:
 
 def _read(value: object) -> tuple[NDArray[Any], str | None]:
     """The value as a NumPy array, and its type's name if that is a supported one."""
-    if views.is_array(value) and not isinstance(value, np.ndarray):
-        view = views.describe(value)
+    if inspection.is_array(value) and not isinstance(value, np.ndarray):
+        view = inspection.describe(value)
         storage = storage_dtype(view["dtype"])
         if 0 in view["shape"]:
             return np.empty(view["shape"], storage), view["dtype"]

@@ -16,7 +16,7 @@ from cudnn_cy._core import alias, origin, search
 from cudnn_cy._core.errors import LibraryError
 from cudnn_cy._core.search import OVERRIDE, SONAME, Candidate, candidates
 
-__all__ = ["Candidate", "Library", "candidates", "load", "open_nvrtc", "wheel_advice"]
+__all__ = ["Candidate", "Library", "candidates", "load", "open_cublas_lt", "open_nvrtc", "wheel_advice"]
 
 # In an order in which each needs only those before it.
 _PARTS = ("graph", "ops", "cnn", "adv", "heuristic", "engines_precompiled", "engines_runtime_compiled")
@@ -56,6 +56,12 @@ def open_nvrtc() -> ctypes.CDLL:
     """The NVRTC that cuDNN itself compiles with."""
     library = load()
     return _open(library.nvrtc, _companion_advice("NVRTC", library.cuda_major))
+
+
+def open_cublas_lt() -> ctypes.CDLL:
+    """The cuBLASLt that cuDNN itself calls."""
+    library = load()
+    return _open(library.cublas_lt, _companion_advice("cuBLASLt", library.cuda_major))
 
 
 def wheel_advice(wheels: list[origin.Wheel]) -> str:

@@ -8,7 +8,7 @@ from libc.math cimport fabs, isfinite
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy
 
-from cudnn_cy._core.views cimport View, byte_bounds, is_array, read_view
+from cudnn_cy._core.inspection cimport View, byte_bounds, is_array, read_view
 
 from enum import Enum
 from numbers import Number

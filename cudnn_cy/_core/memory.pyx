@@ -11,7 +11,7 @@ from libc.stdlib cimport calloc, free
 from cudnn_cy._core cimport driver
 from cudnn_cy._core.driver cimport MAX_DEVICES, check, cu
 
-from cudnn_cy._core import caches
+from cudnn_cy._core import foreign_pools
 
 cdef enum:
     SMALLEST_BLOCK = 512
@@ -211,7 +211,7 @@ cdef void* from_driver(size_t size, bint may_release) except NULL:
         release(True)
         result = reserve(&data, size)
     if result == driver.ERROR_OUT_OF_MEMORY and may_release and size <= capacity()[1]:
-        caches.release_those_of_others()
+        foreign_pools.release_those_of_others()
         result = reserve(&data, size)
     if result == driver.ERROR_OUT_OF_MEMORY:
         available, total = capacity()

@@ -11,11 +11,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from cudnn_cy._core import array as core
-from cudnn_cy._core import driver, dtypes, host, views
+from cudnn_cy._core import driver, dtypes, host, inspection
 
 FORMAT = 1
-Description: TypeAlias = Mapping[str, Any]
-Builder: TypeAlias = Callable[[Description], Any]
+Plain: TypeAlias = Mapping[str, Any]
+Builder: TypeAlias = Callable[[Plain], Any]
 
 _builders: dict[str, Builder] = {}
 
@@ -37,7 +37,7 @@ def check_format(version: object, what: str) -> None:
         )
 
 
-def rebuild(description: Description) -> Any:
+def rebuild(description: Plain) -> Any:
     """Makes a graph, plan, array or other object from the description in its pickle, on the current GPU.
 
     `pickle` calls it; programs need not.
@@ -73,7 +73,7 @@ def held(array: Any) -> Any:
 
 def array_of(found: Any, on_gpu: bool = False) -> Any:
     """The reverse of `elements` and of `held`. Where there is no GPU, the array is NumPy's."""
-    if views.is_array(found):
+    if inspection.is_array(found):
         return found
     dtype, order = dtypes.canonical(found["dtype"]), found["order"]
     storage = np.frombuffer(found["bytes"], host.storage_dtype(dtype)).reshape([found["shape"][a] for a in order])

@@ -33,17 +33,11 @@ class Primitive:
     """
 
     def __init__(
-        self,
-        name: str,
-        shape_rule: Callable[..., Sequence[tuple[Shape, str]]],
-        *,
-        effect: bool = False,
-        saved: bool = False,
+        self, name: str, shape_rule: Callable[..., Sequence[tuple[Shape, str]]], *, effect: bool = False
     ) -> None:
         self.name = name
         self.shape_rule = shape_rule
         self.effect = effect  # such a node is never dropped, merged, repeated or folded
-        self.saved = saved  # a gradient rule applies it to forward values alone, and the forward program computes it
         self.gradient_rule: GradientRule | None = None
         PRIMITIVES[name] = self
 
@@ -64,15 +58,16 @@ class Primitive:
 
 
 class Node:
-    __slots__ = ("constant", "inputs", "op", "outputs", "params", "serial")
+    __slots__ = ("constant", "inputs", "op", "origin", "outputs", "params", "serial")
 
     def __init__(self, op: Primitive, inputs: tuple[Value, ...], params: Mapping[str, Any]) -> None:
         self.op = op
         self.inputs = inputs
         self.params = params
+        self.origin = ""  # the name of the operation that the compiler has broken up into this node and others
         # Known before any call, so that it can be computed once.
         self.constant: bool = not op.effect and (
-            all(value.node.constant for value in inputs) if inputs else op.name in ("literal", "constant")
+            all(value.node.constant for value in inputs) if inputs else op.name in ("literal", "constant", "iota")
         )
         self.serial = next(_serials)  # inputs exist first, so this order is topological
         self.outputs = tuple([Value(self, shape, dtype) for shape, dtype in op.shape_rule(*inputs, **params)])
@@ -171,12 +166,14 @@ class Program:
     def nodes(self) -> list[Node]:
         return ancestors(self.results)
 
-    def with_results(self, mapping: Mapping[Value, Value]) -> Program:
+    def with_results(self, results: Iterable[Value]) -> Program:
+        """With another value for each of its own `results`."""
+        remaining = iter(results)
         return replace(
             self,
-            outputs=tuple(mapping[value] for value in self.outputs),
-            stores=tuple((slot, mapping[value]) for slot, value in self.stores),
-            effects=tuple(mapping[value] for value in self.effects),
+            outputs=tuple(next(remaining) for _ in self.outputs),
+            stores=tuple((slot, next(remaining)) for slot, _ in self.stores),
+            effects=tuple(remaining),
         )
 
 
@@ -197,7 +194,8 @@ def substitute(values: Sequence[Value], mapping: Mapping[Value, Value]) -> list[
     new = dict(mapping)
     for node in ancestors(values, stop=mapping.__contains__):
         inputs = tuple(new[value] for value in node.inputs)
-        copy = node if inputs == node.inputs else Node(node.op, inputs, node.params)
+        # Always a copy, so that the nodes keep their order.
+        copy = Node(node.op, inputs, node.params) if inputs else node
         for old, made in zip(node.outputs, copy.outputs, strict=True):
             new.setdefault(old, made)
     return [new[value] for value in values]

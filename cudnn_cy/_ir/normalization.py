@@ -8,7 +8,7 @@ from typing import Any
 from cudnn_cy._ir import promotion
 from cudnn_cy._ir.gradients import backward_apart
 from cudnn_cy._ir.graph import Node, Primitive, Shape, Value
-from cudnn_cy._ir.pointwise import cast, pointwise, widen
+from cudnn_cy._ir.pointwise import cast, widen
 from cudnn_cy._ir.reduction import reduce, sum_to
 from cudnn_cy._ir.views import full
 
@@ -55,23 +55,6 @@ def unbiased(variance: Value, count: int) -> Value:
     return variance * (count / (count - 1))
 
 
-def composed(x: Value, scale: Value, bias: Value, *running: Value, mode: str, axes: Shape, eps: float) -> list[Value]:
-    """The results of NORM."""
-    if mode == "rms_norm":
-        variance = reduce("mean", widen(x) * widen(x), axes)
-        mean, centered = full(variance.shape, 0, variance.dtype), widen(x)
-    else:
-        mean, variance = moments(x, axes)
-        centered = widen(x) - mean
-    inverse = pointwise("rsqrt", variance + eps)
-    results = [cast(centered * inverse * scale + bias, x.dtype), mean, inverse]
-    if running:
-        old_mean, old_variance, momentum = running
-        variance = unbiased(variance, x.size // mean.size)
-        results += [moved(old_mean, mean, momentum), moved(old_variance, variance, momentum)]
-    return results
-
-
 def _standardized(x: Value, mean: Value, inverse: Value, mode: str) -> Value:
     return (widen(x) if mode.startswith("rms_norm") else widen(x) - mean) * inverse
 
@@ -95,10 +78,7 @@ def _(node: Node, dy: Value | None, dmean: Value | None, dinverse: Value | None,
     mode, axes = node.params["mode"], node.params["axes"]
     gradients: list[Value | None] = [None] * len(node.inputs)
     terms = []
-    if dy is not None and dy.op.name == "norm_relu_backward" and dy is dy.node.output and inverse in dy.node.inputs:
-        dx, *gradients[1:3] = dy.node.outputs[1:]  # the rule of the ReLU after it has made them
-        terms.append(dx)
-    elif dy is not None:
+    if dy is not None:
         # Unread, the mean of an RMS norm need not be kept.
         mean = full(mean.shape, 0, mean.dtype) if mode == "rms_norm" else mean
         dx, *gradients[1:3] = NORM_BACKWARD.apply(dy, x, scale, mean, inverse, mode=f"{mode}_backward", axes=axes)

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from cudnn_cy._core import pickling
 from cudnn_cy._ir import attention, leaves, linear, pooling, recurrent
-from cudnn_cy._ir.graph import PRIMITIVES, Node, Program, Value, ancestors
+from cudnn_cy._ir.graph import PRIMITIVES, Node, Program, Shape, Value, ancestors
+from cudnn_cy._ir.normalization import NORM_BACKWARD
+from cudnn_cy._ir.pointwise import pointwise
+from cudnn_cy._ir.views import full
 
 _VALUE_LISTS = ("inputs", "outputs", "scalars", "effects")  # the fields of a Program that hold values alone
 # The parameters that are records, by name.
@@ -17,6 +21,19 @@ _RECORDS: dict[str, Any] = {
     "network": recurrent.Network,
     "settings": attention.Settings,
     "windows": pooling.Windows,
+}
+
+
+def _norm_relu_backward(dy: Value, y: Value, _: Value, *others: Value, mode: str, axes: Shape) -> Sequence[Value]:
+    passed = pointwise("relu_backward", y, dy)
+    return [passed, *NORM_BACKWARD.apply(passed, *others, mode="batch_norm_backward", axes=axes)]
+
+
+# Primitives that stored programs may hold, and what takes their place on loading.
+_RETIRED: dict[str, Callable[..., Sequence[Value]]] = {
+    "finite_max_pool": pooling.POOL.apply,
+    "norm_relu_backward": _norm_relu_backward,
+    "sign_bits": lambda y: [full((y.size // 8,), 0, "uint8")],  # only norm_relu_backward read them
 }
 
 
@@ -37,16 +54,18 @@ def describe(program: Program) -> dict[str, Any]:
     }
 
 
-def restore(description: pickling.Description) -> Program:
+def restore(description: pickling.Plain) -> Program:
     values: list[Value] = []
     for name, inputs, params, types in description["nodes"]:
+        if name in _RETIRED:
+            values += _RETIRED[name](*(values[index] for index in inputs), **_with_records(params))
+            continue
         if name not in PRIMITIVES:
             raise ValueError(f"The pickle has an operation {name!r}, which this release lacks. Upgrade cudnn-cy.")
         if name == leaves.CONSTANT.name:
             node = leaves.constant(pickling.array_of(params["data"])).node
         else:
-            params = {key: _RECORDS[key](**value) if key in _RECORDS else value for key, value in params.items()}
-            node = Node(PRIMITIVES[name], tuple(values[index] for index in inputs), params)
+            node = Node(PRIMITIVES[name], tuple(values[index] for index in inputs), _with_records(params))
         if _types(node) != types:
             raise ValueError(f"The pickle is damaged: its {node!r} should give {types}, but gives {_types(node)}.")
         values += node.outputs
@@ -55,6 +74,10 @@ def restore(description: pickling.Description) -> Program:
         stores=tuple((slot, values[index]) for slot, index in description["stores"]),
         any_layout=frozenset(description["any_layout"]),
     )
+
+
+def _with_records(params: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: _RECORDS[key](**value) if key in _RECORDS else value for key, value in params.items()}
 
 
 def _types(node: Node) -> list[tuple[Any, str]]:

@@ -9,7 +9,7 @@ from cudnn_cy._ir.graph import Node, Primitive, Shape, Value
 from cudnn_cy._ir.pointwise import cast, pointwise, sign, where, widen
 from cudnn_cy._ir.views import full, reshape
 
-# What each mode gives for no elements. amax, amin and abs_max have no answer.
+# What each mode gives for no elements. The extremes have no answer.
 EMPTY = {"sum": 0, "mean": math.nan, "prod": 1, "norm1": 0, "norm2": 0}
 
 
@@ -21,9 +21,14 @@ REDUCE = Primitive("reduce", lambda x, mode, axes, dtype: [(_shape(x, axes), dty
 
 
 def reduce(mode: str, x: Value, axes: Iterable[int], dtype: str | None = None) -> Value:
-    """`mode` is sum, mean, prod, amax, amin, abs_max, norm1 or norm2. Half types accumulate in float32."""
+    """`mode` is sum, mean, prod, amax, amin, abs_max, norm1 or norm2. Half types accumulate in float32.
+
+    argmax and argmin give the row-major position among the reduced elements of the first NaN, or else extreme.
+    """
     axes = tuple(sorted(axis for axis in axes if x.shape[axis] != 1))
     dtype = dtype or x.dtype
+    if not axes and mode.startswith("arg"):
+        return full(x.shape, 0, dtype)
     if not axes:
         return cast(pointwise("abs", x) if mode in ("abs_max", "norm1", "norm2") else x, dtype)
     if any(x.shape[axis] == 0 for axis in axes):

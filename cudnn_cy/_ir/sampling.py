@@ -1,11 +1,8 @@
-"""Bilinear sampling. It is cuDNN's only way to read at computed positions, so gathering is built on it too."""
+"""Bilinear sampling, and on it a gather whose gradient the sampler scatters."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-
-import numpy as np
-from numpy.typing import NDArray
 
 from cudnn_cy._ir import tables
 from cudnn_cy._ir.gradients import backward
@@ -14,7 +11,7 @@ from cudnn_cy._ir.linear import matmul
 from cudnn_cy._ir.pointwise import cast, pointwise, where
 from cudnn_cy._ir.pooling import repeat
 from cudnn_cy._ir.reduction import reduce
-from cudnn_cy._ir.views import RESHAPE, cat, embed, full, narrow, permute, reshape, transpose, with_axis
+from cudnn_cy._ir.views import RESHAPE, cat, embed, full, narrow, reshape, transpose, with_axis
 
 # x is (N, C, H, W) and the grid (N, rows, columns, 2), of one dtype: float32 or float64. A point is (across, down),
 # with -1 and 1 at the centres of the corner pixels. Outside the image there are zeros.
@@ -54,22 +51,6 @@ def gather(x: Value, positions: Value) -> Value:
     across = reshape(cast(positions, dtype) * (4 / span) - 1, (batch, 1, count, 1))
     y = sample(reshape(row, (batch, channels, 1, span + 1)), embed(across, (batch, 1, count, 2), (0,) * 4, fill=-1))
     return cast(reshape(y, (batch, channels, count)), x.dtype)
-
-
-def take(x: Value, axis: int, positions: NDArray[np.int64]) -> Value:
-    """The elements at `positions` along `axis`, and zeros for -1."""
-    order = [*range(axis), *range(axis + 1, x.ndim), axis]
-    moved = permute(x, order)
-    y = gather(reshape(moved, (1, x.size // x.shape[axis], x.shape[axis])), tables.table([positions], "float64"))
-    return permute(reshape(y, (*moved.shape[:-1], len(positions))), np.argsort(order).tolist())
-
-
-def mix(x: Value, axis: int, positions: NDArray[np.int64], weights: NDArray[np.float64]) -> Value:
-    """Along `axis`, element j of the result is the sum over i of `x[positions[i, j]] * weights[i, j]`."""
-    before, after = x.shape[:axis], x.shape[axis + 1 :]
-    terms = take(x, axis, positions.ravel()) * tables.along(weights, axis, x.ndim, x.dtype)
-    total = reduce("sum", reshape(terms, (*before, *positions.shape, *after)), [axis])
-    return reshape(total, (*before, positions.shape[1], *after))
 
 
 def composed(x: Value, grid: Value) -> Value:

@@ -24,13 +24,6 @@ def log_softmax(x: Value, axis: int) -> Value:
     return SOFTMAX(x, axis=axis % x.ndim, mode="log_softmax")
 
 
-def composed(x: Value, axis: int, mode: str) -> Value:
-    shifted = widen(x) - reduce("amax", x, [axis])
-    powers = pointwise("exp", shifted)
-    total = reduce("sum", powers, [axis])
-    return cast(powers / total if mode == "softmax" else shifted - pointwise("log", total), x.dtype)
-
-
 def composed_backward(y: Value, dy: Value, axis: int, mode: str) -> Value:
     dtype, y, dy = y.dtype, widen(y), widen(dy)
     if mode == "softmax_backward":

@@ -23,3 +23,7 @@ def along(values: ArrayLike, axis: int, rank: int, dtype: str) -> Value:
 def counting_type(limit: int) -> str:
     """The narrowest type that cuDNN computes in, and that holds every integer up to `limit`."""
     return "float32" if limit <= 2**24 else "float64"
+
+
+def index_type(limit: int) -> str:
+    return "int32" if limit < 2**31 else "int64"

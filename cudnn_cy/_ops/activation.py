@@ -43,7 +43,7 @@ def _softplus(name: str, beta: object, threshold: object) -> Callable[[Value], V
 
 
 def _hard_step(x: Value) -> Value:
-    return bounded(x + 3, literal(0), literal(6), tie=0) / 6
+    return bounded(x + 3, literal(0), literal(6), tie=0) * (1 / 6)
 
 
 @operation

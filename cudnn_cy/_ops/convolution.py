@@ -11,8 +11,8 @@ from cudnn_cy._ir.linear import Geometry
 from cudnn_cy._ir.reduction import reduce
 from cudnn_cy._ir.views import embed, full, reshape
 from cudnn_cy._ops import checks
+from cudnn_cy._ops.blend import Blend, factors
 from cudnn_cy._ops.elementwise import published
-from cudnn_cy._ops.epilogue import Epilogue, factors
 from cudnn_cy._tracing import operation
 
 __all__ = [
@@ -102,7 +102,7 @@ def _output_shape(name: str, x: Shape, w: Shape, geometry: Geometry) -> Shape:
     return shape
 
 
-def _finished(finish: Epilogue, y: Value, bias: object, rank: int) -> Value:
+def _finished(finish: Blend, y: Value, bias: object, rank: int) -> Value:
     """Adds the bias and the rest to the batched `y`, and gives it the input's `rank`."""
     per_channel = None
     if bias is not None:
@@ -135,7 +135,7 @@ def _forward(dimensions: int) -> Callable[..., Any]:
         shape = _batched(name, x.shape, w.shape, dimensions)
         geometry = _geometry(name, w.shape, stride, padding, dilation, groups, mode)
         _output_shape(name, shape, w.shape, geometry)
-        finish = Epilogue(name, x.dtype, alpha, beta, out_dtype, out)
+        finish = Blend(name, x.dtype, alpha, beta, out_dtype, out)
         return _finished(finish, ir.conv(reshape(x, shape), w, geometry, finish.product_dtype), bias, x.ndim)
 
     summary = f"Convolves ([N,] C, *size) with a weight of (K, C / groups, *kernel), in {dimensions}-D."
@@ -190,7 +190,7 @@ def _transposed(dimensions: int) -> Callable[..., Any]:
                 f"{name}: a weight of shape {w.shape} takes {w.shape[0]} channels, but the input has {shape[1]}"
             )
         extra = checks.per_axis(name, "output_padding", output_padding, dimensions, least=0)
-        finish = Epilogue(name, x.dtype, alpha, beta, out_dtype, out)
+        finish = Blend(name, x.dtype, alpha, beta, out_dtype, out)
         y = _transposed_convolution(name, reshape(x, shape), w, geometry, extra, finish.product_dtype)
         return _finished(finish, y, bias, x.ndim)
 
@@ -240,7 +240,7 @@ def conv_backward_data(
     batched = _batched(name, shape, w.shape)
     geometry = _geometry(name, w.shape, stride, padding, dilation, groups, mode)
     dy = _cotangent(name, dy, shape, w.shape, geometry)
-    finish = Epilogue(name, w.dtype, alpha, beta, out_dtype, out)
+    finish = Blend(name, w.dtype, alpha, beta, out_dtype, out)
     return finish(reshape(ir.conv_backward_data(dy, w, geometry, batched, finish.product_dtype), shape))
 
 
@@ -267,7 +267,7 @@ def conv_backward_filter(
     batched = _batched(name, x.shape, shape)
     geometry = _geometry(name, shape, stride, padding, dilation, groups, mode)
     dy = _cotangent(name, dy, x.shape, shape, geometry)
-    finish = Epilogue(name, x.dtype, alpha, beta, out_dtype, out)
+    finish = Blend(name, x.dtype, alpha, beta, out_dtype, out)
     return finish(ir.conv_backward_filter(reshape(x, batched), dy, geometry, shape, finish.product_dtype))
 
 
@@ -280,5 +280,5 @@ def conv_backward_bias(
     dy = checks.floating(name, "grad_output", grad_output)
     if dy.ndim < 2:
         raise ValueError(f"{name}: grad_output must be (batch, channels, ...), not of shape {dy.shape}")
-    finish = Epilogue(name, dy.dtype, alpha, beta, out_dtype, out)
+    finish = Blend(name, dy.dtype, alpha, beta, out_dtype, out)
     return finish(reshape(reduce("sum", dy, (0, *range(2, dy.ndim)), finish.product_dtype), dy.shape[1:2]))

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import numpy as np
-
-from cudnn_cy._ir import promotion
+from cudnn_cy._ir import indexing, promotion
 from cudnn_cy._ir.graph import Operand, Value
-from cudnn_cy._ir.leaves import constant
 from cudnn_cy._ir.pointwise import cast, pointwise
 from cudnn_cy._ir.views import broadcast_to
 from cudnn_cy._ops import checks
@@ -87,8 +84,4 @@ def gen_index(input: Value, dim: int, *, dtype: object = "int32", out: Value | N
     x = checks.array("gen_index", "input", input)
     axis, result = checks.axis("gen_index", "dim", dim, x.ndim), checks.dtype("gen_index", "dtype", dtype)
     shape = [size if each == axis else 1 for each, size in enumerate(x.shape)]
-    exact = result if result in ("float32", "float64", "int32") else "int64"
-    if result in promotion.HALVES:
-        exact = "float32"
-    indices = np.arange(x.shape[axis] if x.ndim else 1).astype(exact).reshape(shape)
-    return broadcast_to(cast(constant(indices), result), x.shape)
+    return broadcast_to(cast(indexing.iota(shape), result), x.shape)

@@ -6,13 +6,13 @@ import math
 from collections.abc import Sequence
 
 from cudnn_cy._core import dtypes
-from cudnn_cy._ir import ctc, promotion, softmax, tables
+from cudnn_cy._ir import ctc, indexing, promotion, softmax, tables
 from cudnn_cy._ir.graph import Value
 from cudnn_cy._ir.pointwise import cast, pointwise, where, widen
 from cudnn_cy._ir.reduction import reduce
 from cudnn_cy._ir.views import embed, full, narrow, reshape, with_axis
 from cudnn_cy._ops import checks
-from cudnn_cy._ops.positions import indices, is_class
+from cudnn_cy._ops.positions import indices
 from cudnn_cy._tracing import operation
 
 __all__ = ["cross_entropy", "ctc_loss", "nll_loss"]
@@ -58,24 +58,25 @@ def _of_labels(
         raise ValueError(
             f"{name}: for input of shape {x.shape}, target must have the shape {shape}, not {labels.shape}"
         )
-    labels = cast(labels, tables.counting_type(classes))
-    chosen, counts = (
-        is_class(labels, axis, classes),
-        pointwise("ne", labels, checks.integer(name, "ignore_index", ignore)),
-    )
+    labels = cast(labels, "int64")
+    counts = pointwise("ne", labels, checks.integer(name, "ignore_index", ignore))
 
-    def over_classes(terms: Value) -> Value:
-        return reshape(reduce("sum", terms, [axis]), shape)
+    def at_labels(terms: Value) -> Value:
+        return reshape(indexing.pick(terms, axis, reshape(labels, with_axis(x.shape, axis, 1))), shape)
 
     x = x if weights is None else x * weights
-    losses = -over_classes(where(chosen, x, 0))
+    losses = -at_labels(x)
     if smoothing:
-        losses = losses * (1 - smoothing) - over_classes(x) * (smoothing / classes)
+        losses = losses * (1 - smoothing) - reshape(reduce("sum", x, [axis]), shape) * (smoothing / classes)
     valid = pointwise("logical_and", pointwise("ge", labels, 0), pointwise("lt", labels, classes))
     losses = where(counts, where(valid, losses, math.nan), 0)
     if how != "mean":
         return losses if how == "none" else _total(losses)
-    shares = cast(counts, x.dtype) if weights is None else where(counts, over_classes(where(chosen, weights, 0)), 0)
+    shares = (
+        cast(counts, x.dtype)
+        if weights is None
+        else where(pointwise("logical_and", counts, valid), at_labels(weights), 0)
+    )
     return _total(losses) / _total(shares)
 
 

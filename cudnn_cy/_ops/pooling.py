@@ -9,14 +9,13 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from cudnn_cy._core.shapes import check_limits
-from cudnn_cy._ir import pooling, promotion, sampling, tables
+from cudnn_cy._ir import indexing, pooling, promotion, tables
 from cudnn_cy._ir.graph import Shape, Value
 from cudnn_cy._ir.pointwise import cast, widen
 from cudnn_cy._ir.pooling import Windows
 from cudnn_cy._ir.views import full, reshape, with_rank
 from cudnn_cy._ops import checks
 from cudnn_cy._tracing import operation
-from cudnn_cy.bindings import NotSupportedError
 
 __all__ = [
     "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "avg_pool1d", "avg_pool2d", "avg_pool3d",
@@ -24,23 +23,14 @@ __all__ = [
 ]  # fmt: skip
 
 Sizes: TypeAlias = int | Sequence[int]
-_EXACT_FLOATS = {"int8": "float16", "uint8": "float16", "int16": "float32", "int32": "float64"}
 
 
-def _batched(name: str, input: object, rank: int) -> Value:
-    x = checks.floating(name, "input", input)
+def _batched(name: str, x: Value, rank: int) -> Value:
     if x.ndim not in (rank + 1, rank + 2):
         raise ValueError(f"{name}: input must have {rank + 1} or {rank + 2} dimensions, not the shape {x.shape}")
     if 0 in x.shape[-rank:]:
         raise ValueError(f"{name}: input has an empty spatial dimension; its shape is {x.shape}")
     return with_rank(x, rank + 2)
-
-
-def _as_floats(name: str, input: object) -> Value:
-    x = checks.array(name, "input", input)
-    if x.dtype == "int64":
-        raise NotSupportedError(f"{name}: input is int64, which no type that cuDNN pools holds exactly; convert it")
-    return cast(x, _EXACT_FLOATS.get(x.dtype, x.dtype))
 
 
 def _like(y: Value, input: Value) -> Value:
@@ -94,12 +84,14 @@ def _max_pool(rank: int) -> Callable[..., Any]:
 
         `return_indices` adds where in its flattened channel each lies, as int64.
         """
-        x = _batched(name, _as_floats(name, input), rank)
+        if checks.array(name, "input", input).dtype == "bool":
+            raise TypeError(f"{name}: input must be floating-point or of an integer dtype, not bool")
+        x = _batched(name, input, rank)
         windows = _windows(name, x.shape[2:], kernel_size, stride, padding, dilation, ceil_mode)
         y = pooling.max_pool(x, windows)
-        maxima = _like(cast(y, input.dtype), input)
+        maxima = _like(y, input)
         if checks.flag(name, "return_indices", return_indices):
-            return maxima, _like(cast(pooling.max_positions(x, y, windows), "int64"), input)
+            return maxima, _like(pooling.MAX_POSITIONS(x, y, windows=windows), input)
         return maxima
 
     return _named(max_pool, name)
@@ -133,7 +125,7 @@ def _avg_pool(rank: int) -> Callable[..., Any]:
         out: Value | None = None,
     ) -> Value:
         """The mean of each window, or its sum over `divisor_override`."""
-        x = _batched(name, input, rank)
+        x = _batched(name, checks.floating(name, "input", input), rank)
         windows = _windows(name, x.shape[2:], kernel_size, stride, padding, dilation, ceil_mode)
         divisor = None if divisor_override is None else checks.integer(name, "divisor_override", divisor_override)
         if divisor == 0:
@@ -161,8 +153,8 @@ def adaptive_average(x: Value, counts: Shape) -> Value:
     for axis, (starts, ends) in uneven.items():
         positions = np.add.outer(np.arange((ends - starts).max()), starts)
         weights = np.broadcast_to(1 / (ends - starts), positions.shape)
-        x = sampling.mix(widen(x), axis, np.where(positions < ends, positions, -1), weights)
-    return sampling.LAID_OUT_LIKE(given, cast(x, given.dtype)) if uneven else x
+        x = indexing.resample(widen(x), axis, np.where(positions < ends, positions, -1), weights)
+    return cast(x, given.dtype)
 
 
 def _adaptive_avg_pool(rank: int) -> Callable[..., Any]:
@@ -170,7 +162,7 @@ def _adaptive_avg_pool(rank: int) -> Callable[..., Any]:
 
     def adaptive_avg_pool(input: Value, output_size: int | Sequence[int | None], *, out: Value | None = None) -> Value:
         """The means of windows that cover the input and give `output_size`. A size of None is the input's."""
-        x, wanted = _batched(name, input, rank), output_size
+        x, wanted = _batched(name, checks.floating(name, "input", input), rank), output_size
         if isinstance(wanted, tuple | list) and len(wanted) == rank:
             wanted = [length if size is None else size for size, length in zip(wanted, x.shape[2:], strict=True)]
         counts = checks.per_axis(name, "output_size", wanted, rank, 0)

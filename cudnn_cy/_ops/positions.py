@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from cudnn_cy._core import dtypes
 from cudnn_cy._core.shapes import check_limits
-from cudnn_cy._ir import tables
+from cudnn_cy._ir import indexing
 from cudnn_cy._ir.graph import Value
-from cudnn_cy._ir.pointwise import cast, pointwise, where
+from cudnn_cy._ir.pointwise import cast
 from cudnn_cy._ir.reduction import reduce
 from cudnn_cy._ir.views import reshape
 from cudnn_cy._ops import checks
@@ -23,16 +21,7 @@ def _position(name: str, input: object, dim: object, keepdim: bool) -> Value:
     axes = tuple(range(x.ndim)) if dim is None else checks.axes(name, "dim", checks.integer(name, "dim", dim), x.ndim)
     if any(x.shape[axis] == 0 for axis in axes):
         raise ValueError(f"{name}: a dimension to search has no elements; the shape is {x.shape}")
-    hit = pointwise("eq", x, reduce(name.replace("arg", "a"), x, axes))
-    hit = pointwise("logical_or", hit, pointwise("ne", x, x))
-    # The first hit is the one farthest from the end. A table for each axis keeps the tables small.
-    count = int(np.prod([x.shape[axis] for axis in axes]))
-    dtype, stride = tables.counting_type(count), count
-    from_end: Value | int = count
-    for axis in axes:
-        stride //= x.shape[axis]
-        from_end = from_end - tables.along(np.arange(x.shape[axis]) * stride, axis, x.ndim, dtype)
-    y = cast(count - reduce("abs_max", where(hit, from_end, 0), axes), "int64")
+    y = reduce(name, x, axes, "int64")
     kept = [size for axis, size in enumerate(x.shape) if axis not in axes]
     return y if checks.flag(name, "keepdim", keepdim) else reshape(y, kept)
 
@@ -56,13 +45,6 @@ def indices(name: str, argument: str, x: object) -> Value:
     return value
 
 
-def is_class(labels: Value, axis: int, classes: int) -> Value:
-    """Booleans with a new `axis` of that many classes, true at each label."""
-    dtype = tables.counting_type(classes)
-    column = reshape(cast(labels, dtype), (*labels.shape[:axis], 1, *labels.shape[axis:]))
-    return pointwise("eq", column, tables.along(np.arange(classes), axis, column.ndim, dtype))
-
-
 @operation
 def one_hot(tensor: Value, num_classes: int = -1, *, out: Value | None = None) -> Value:
     """int64 rows of `num_classes` zeros, with a one at each index. An index that is out of range gets none."""
@@ -72,4 +54,4 @@ def one_hot(tensor: Value, num_classes: int = -1, *, out: Value | None = None) -
     if classes < 1:
         raise ValueError(f"one_hot: num_classes must be positive, not {classes}")
     check_limits("one_hot", (*labels.shape, classes))
-    return cast(is_class(labels, labels.ndim, classes), "int64")
+    return cast(indexing.is_at(reshape(labels, (*labels.shape, 1)), labels.ndim, classes), "int64")

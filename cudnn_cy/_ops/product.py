@@ -5,7 +5,7 @@ from __future__ import annotations
 from cudnn_cy._ir import linear as ir
 from cudnn_cy._ir.graph import Value
 from cudnn_cy._ir.views import reshape, transpose
-from cudnn_cy._ops.epilogue import Epilogue, factors
+from cudnn_cy._ops.blend import Blend, factors
 from cudnn_cy._tracing import operation
 
 __all__ = ["linear", "matmul"]
@@ -40,7 +40,7 @@ def matmul(
         raise ValueError(
             f"matmul: input of shape {a.shape} has {a.shape[-1]} columns, but other of shape {b.shape} has {inner} rows"
         )
-    finish = Epilogue("matmul", a.dtype, alpha, beta, out_dtype, out)
+    finish = Blend("matmul", a.dtype, alpha, beta, out_dtype, out)
     return finish(_product(a, b, finish.product_dtype))
 
 
@@ -61,7 +61,7 @@ def linear(
         raise ValueError(f"linear: weight must be (out_features, in_features) or (in_features,), not {w.shape}")
     if x.shape[-1:] != w.shape[-1:]:
         raise ValueError(f"linear: weight of shape {w.shape} takes {w.shape[-1]} features, but input is {x.shape}")
-    finish = Epilogue("linear", x.dtype, alpha, beta, out_dtype, out)
+    finish = Blend("linear", x.dtype, alpha, beta, out_dtype, out)
     y = _product(x, transpose(w) if w.ndim == 2 else w, finish.product_dtype)
     if bias is not None:
         bias = finish.bias(bias)

@@ -8,13 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from cudnn_cy._core import dtypes
 from cudnn_cy._core.shapes import check_limits
-from cudnn_cy._ir import sampling, tables
+from cudnn_cy._ir import indexing, sampling
 from cudnn_cy._ir.graph import Shape, Value
 from cudnn_cy._ir.pointwise import cast, widen
-from cudnn_cy._ir.pooling import repeat
-from cudnn_cy._ir.views import broadcast_to, narrow
 from cudnn_cy._ops import checks
 from cudnn_cy._ops.pooling import adaptive_average
 from cudnn_cy._ops.sampling import cubic_weights
@@ -32,13 +29,7 @@ def _nearest(x: Value, axis: int, count: int, step: float, offset: float) -> Val
     length = x.shape[axis]
     # In float32, where PyTorch decides the ties.
     scaled = (np.arange(count, dtype=np.float32) + np.float32(offset)) * np.float32(step)
-    positions = np.minimum(scaled.astype(np.int64), length - 1)
-    if count % length == 0 and np.array_equal(positions, np.arange(count) // (count // length)):
-        return repeat(x, axis, count // length)
-    gaps = set(np.diff(positions).tolist()) or {1}
-    if len(gaps) == 1 and 0 not in gaps:
-        return narrow(x, axis, int(positions[0]), count, gaps.pop())
-    return sampling.take(widen(x) if dtypes.is_floating(x.dtype) else cast(x, "float32"), axis, positions)
+    return indexing.resample(x, axis, np.minimum(scaled.astype(np.int64), length - 1)[None])
 
 
 def _centres(length: int, count: int, step: float, align_corners: bool) -> NDArray[np.float64]:
@@ -54,7 +45,7 @@ def _filtered(x: Value, axis: int, centres: NDArray[np.float64], cubic: bool) ->
     low = np.floor(centres).astype(np.int64)
     rest = centres - low
     offsets, weights = (range(-1, 3), cubic_weights(rest)) if cubic else (range(2), [1 - rest, rest])
-    return sampling.mix(x, axis, np.clip(np.add.outer(offsets, low), 0, last), np.array(weights))
+    return indexing.resample(x, axis, np.clip(np.add.outer(offsets, low), 0, last), np.array(weights))
 
 
 def _kernel(distance: NDArray[np.float64], mode: str) -> NDArray[np.float64]:
@@ -74,13 +65,7 @@ def _antialiased(x: Value, axis: int, count: int, step: float, mode: str) -> Val
     distance = np.abs(positions + 0.5 - centres) / width
     inside = (positions >= 0) & (positions < x.shape[axis]) & (distance < _RADII[mode])
     weights = inside * _kernel(distance, mode)
-    return sampling.mix(x, axis, np.where(inside, positions, -1), weights / weights.sum(0))
-
-
-def _bilinear(x: Value, centres: Sequence[NDArray[np.float64]]) -> Value:
-    down, across = (np.clip(at * (2 / (n - 1)) - 1, -1, 1) for at, n in zip(centres, x.shape[2:], strict=True))
-    grid = tables.table(np.stack(np.meshgrid(across, down), -1), x.dtype)
-    return sampling.sample(x, broadcast_to(grid, (x.shape[0], *grid.shape)))
+    return indexing.resample(x, axis, np.where(inside, positions, -1), weights / weights.sum(0))
 
 
 def _target(extent: Shape, size: object, scale_factor: object, recompute: bool) -> tuple[Shape, list[float]]:
@@ -147,9 +132,6 @@ def interpolate(
     if mode == "area" or counts == extent:
         return adaptive_average(x, counts)
     axes = list(zip(extent, counts, steps, strict=True))
-    if mode == "bilinear" and not antialias and min(extent) > 1:
-        x = _bilinear(widen(x), [_centres(*sizes, aligned) for sizes in axes])
-        return sampling.LAID_OUT_LIKE(input, cast(x, input.dtype))
     for axis, (length, count, step) in enumerate(axes, 2):
         if count == length:
             continue

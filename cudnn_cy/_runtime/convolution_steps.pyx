@@ -1,6 +1,6 @@
 """The fixed-function convolutions. The fourth descriptor is the convolution, and the integer the algorithm."""
 
-from cudnn_cy._runtime.steps cimport FixedStep, Frame, at
+from cudnn_cy._runtime.steps cimport FixedLaunch, Frame, at
 from cudnn_cy.bindings cimport capi
 from cudnn_cy.bindings.capi cimport check_status
 
@@ -9,7 +9,7 @@ ctypedef capi.cudnnFilterDescriptor_t Filter
 ctypedef capi.cudnnConvolutionDescriptor_t Convolution
 
 
-cdef class Forward(FixedStep):
+cdef class Forward(FixedLaunch):
     """Addresses and descriptors: x, w, y."""
 
     cdef int run(self, Frame* frame) except -1 nogil:
@@ -24,7 +24,7 @@ cdef class Forward(FixedStep):
         )
 
 
-cdef class BackwardData(FixedStep):
+cdef class BackwardData(FixedLaunch):
     """Addresses and descriptors: dy, w, dx."""
 
     cdef int run(self, Frame* frame) except -1 nogil:
@@ -39,7 +39,7 @@ cdef class BackwardData(FixedStep):
         )
 
 
-cdef class BackwardFilter(FixedStep):
+cdef class BackwardFilter(FixedLaunch):
     """Addresses and descriptors: x, dy, dw."""
 
     cdef int run(self, Frame* frame) except -1 nogil:

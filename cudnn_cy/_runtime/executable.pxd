@@ -7,7 +7,7 @@ cdef class Executable:
     cdef readonly tuple steps
     cdef readonly size_t arena_size
     cdef readonly Py_ssize_t array_count, scalar_count
-    cdef object derive, keep
+    cdef object derive, keep, predecessors
     cdef void** step_pointers
     cdef Py_ssize_t step_count
     cdef bint needs_python
@@ -19,5 +19,5 @@ cdef class Executable:
     # For any other. It takes the GIL only for the pool, for `derive` and under a capture.
     cdef int launch_nogil(self, void** arrays, const double* scalars, void* stream) except -1 nogil
 
-    cdef int queue(self, void** arrays, const double* scalars, Py_ssize_t count, void* arena,
-                   void* stream) except -1 nogil
+    cdef int queue(self, void** arrays, const double* scalars, Py_ssize_t count, void* arena, void* stream,
+                   bint branches) except -1 nogil

@@ -1,22 +1,23 @@
 from collections.abc import Callable, Iterable, Sequence
 
-from cudnn_cy._runtime.steps import Step
+from cudnn_cy._runtime.steps import Launch
 
 class Executable:
     def __init__(
         self,
         device: int,
-        steps: Iterable[Step],
+        steps: Iterable[Launch],
         arena_size: int,
         array_count: int,
         scalar_count: int,
         derive: Callable[[tuple[float, ...]], Sequence[float]] | None = None,
         keep: object = None,
+        predecessors: Sequence[Sequence[int]] | None = None,
     ) -> None: ...
     @property
     def device(self) -> int: ...
     @property
-    def steps(self) -> tuple[Step, ...]: ...
+    def steps(self) -> tuple[Launch, ...]: ...
     @property
     def arena_size(self) -> int: ...
     @property

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from cudnn_cy import bindings as b
-from cudnn_cy._core import caches, memory
+from cudnn_cy._core import foreign_pools, memory
 from cudnn_cy._core.errors import DriverError
 from cudnn_cy._runtime.building import Workshop
 
@@ -34,7 +34,7 @@ def _make_room() -> tuple[int, int]:
     free, total = memory.capacity()
     if free < _SCARCE:
         memory.release_cache()
-        caches.release_those_of_others()
+        foreign_pools.release_those_of_others()
     return free, total
 
 

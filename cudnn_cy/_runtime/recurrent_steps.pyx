@@ -6,7 +6,7 @@ is the size of the weight space.
 
 from libc.stdint cimport int32_t
 
-from cudnn_cy._runtime.steps cimport FixedStep, Frame, at
+from cudnn_cy._runtime.steps cimport FixedLaunch, Frame, at
 from cudnn_cy.bindings cimport capi
 from cudnn_cy.bindings.capi cimport check_status
 
@@ -15,7 +15,7 @@ ctypedef capi.cudnnRNNDataDescriptor_t Sequences
 ctypedef capi.cudnnTensorDescriptor_t Tensor
 
 
-cdef class Forward(FixedStep):
+cdef class Forward(FixedLaunch):
     """Further addresses: y, hy, cy."""
 
     cdef int run(self, Frame* frame) except -1 nogil:
@@ -30,7 +30,7 @@ cdef class Forward(FixedStep):
         )
 
 
-cdef class Backward(FixedStep):
+cdef class Backward(FixedLaunch):
     """Further addresses: dy, dhy, dcy, dx, dhx, dcx, and the weights' gradient, which has the last descriptor or none.
 
     The workspace holds cuDNN's workspace, its reserve space and y. Further integers: the sizes of the first two.

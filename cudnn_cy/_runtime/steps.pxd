@@ -24,14 +24,14 @@ cdef struct Frame:
     void** bases
 
 
-cdef class Step:
+cdef class Launch:
     cdef Address* addresses
     cdef Py_ssize_t count
     cdef object keep
     cdef int run(self, Frame* frame) except -1 nogil
 
 
-cdef class BackendStep(Step):
+cdef class BackendLaunch(Launch):
     cdef void* plan
     cdef int64_t* uids
     cdef PyThread_type_lock lock
@@ -39,15 +39,15 @@ cdef class BackendStep(Step):
     cdef void** packed      # and its addresses
 
 
-cdef class KernelStep(Step):
+cdef class KernelLaunch(Launch):
     cdef void* function
-    cdef unsigned blocks, threads
+    cdef unsigned blocks, threads_x, threads_y
     cdef bytes constants
     cdef const char* constants_data
     cdef Py_ssize_t constants_size
 
 
-cdef class FixedStep(Step):
+cdef class FixedLaunch(Launch):
     cdef void* d[12]        # descriptors
     cdef int64_t n[12]      # enums and sizes
     cdef double r[4]        # reals
@@ -55,5 +55,5 @@ cdef class FixedStep(Step):
     cdef void* zero
 
 
-cdef inline void* at(Step step, Frame* frame, Py_ssize_t index) noexcept nogil:
+cdef inline void* at(Launch step, Frame* frame, Py_ssize_t index) noexcept nogil:
     return <char*>frame.bases[step.addresses[index].base] + step.addresses[index].offset

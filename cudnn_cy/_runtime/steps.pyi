@@ -10,23 +10,30 @@ BASE_ARENA: int
 BASE_SCALARS: int
 BASE_FIRST_ARRAY: int
 
-class Step:
+class Launch:
     def __init__(self, addresses: _Addresses, keep: object = None) -> None: ...
 
 class PlanLock: ...
 
-class BackendStep(Step):
+class BackendLaunch(Launch):
     def __init__(
         self, plan: backend.ExecutionPlan, lock: PlanLock, uids: Sequence[int], addresses: _Addresses
     ) -> None: ...
 
-class Kernel:
-    def __init__(self, cubin: bytes) -> None: ...
+class Module:
+    def __init__(self, cubin: bytes, name: str) -> None: ...
 
-class KernelStep(Step):
-    def __init__(self, kernel: Kernel, blocks: int, threads: int, addresses: _Addresses, constants: bytes) -> None: ...
+class KernelLaunch(Launch):
+    def __init__(
+        self,
+        kernel: Module,
+        blocks: int,
+        threads: tuple[int, int],
+        addresses: _Addresses,
+        constants: bytes,
+    ) -> None: ...
 
-class FixedStep(Step):
+class FixedLaunch(Launch):
     def __init__(
         self,
         descriptors: Sequence[Descriptor | None],

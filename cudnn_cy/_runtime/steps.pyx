@@ -32,7 +32,7 @@ cdef void* zeroed(size_t count, size_t size) except NULL:
     return memory
 
 
-cdef class Step:
+cdef class Launch:
     def __init__(self, addresses, keep=None):
         self.count = len(addresses)
         self.addresses = <Address*>zeroed(self.count, sizeof(Address))
@@ -62,11 +62,11 @@ cdef class PlanLock:
             PyThread_free_lock(self.lock)
 
 
-cdef class BackendStep(Step):
+cdef class BackendLaunch(Launch):
     """One execution plan. The addresses are those of `uids`, then the workspace."""
 
     def __init__(self, plan, PlanLock lock not None, uids, addresses):
-        Step.__init__(self, addresses, (plan, lock))
+        Launch.__init__(self, addresses, (plan, lock))
         self.plan = <void*><size_t>plan.ptr
         self.lock = lock.lock
         self.uids = <int64_t*>zeroed(len(uids), sizeof(int64_t))
@@ -128,19 +128,20 @@ cdef inline capi.cudnnStatus_t fill(void* pack, int64_t* uids, void** pointers, 
     return capi.cudnnBackendFinalize(pack) if status == capi.CUDNN_STATUS_SUCCESS else status
 
 
-cdef class Kernel:
-    """The function `main_` of a cubin, loaded on the current GPU."""
+cdef class Module:
+    """A function of a cubin, loaded on the current GPU."""
 
     cdef void* module
     cdef void* function
     cdef int device
 
-    def __init__(self, bytes cubin not None):
+    def __init__(self, bytes cubin not None, str name not None):
         self.device = driver.current_device()
+        cdef bytes symbol = name.encode()
         cdef int mode = driver.relax_capture_mode()
         try:
             driver.check(cu.ModuleLoadData(&self.module, <char*>cubin))
-            driver.check(cu.ModuleGetFunction(&self.function, self.module, "main_"))
+            driver.check(cu.ModuleGetFunction(&self.function, self.module, symbol))
         finally:
             driver.restore_capture_mode(mode)
 
@@ -152,19 +153,19 @@ cdef class Kernel:
             driver.restore_capture_mode(mode)
 
 
-cdef class KernelStep(Step):
+cdef class KernelLaunch(Launch):
     """One launch of a kernel with one struct parameter: eight bytes for each address, then `constants`.
 
-    For an address among the host scalars, the eight bytes are the double that it points to.
+    For an address among the host scalars, the eight bytes are those that it points to.
     """
 
-    def __init__(self, Kernel kernel not None, unsigned blocks, unsigned threads, addresses, bytes constants not None):
-        Step.__init__(self, addresses, kernel)
+    def __init__(self, Module kernel not None, unsigned blocks, threads, addresses, bytes constants not None):
+        Launch.__init__(self, addresses, kernel)
         if 8 * self.count + len(constants) > MAX_KERNEL_BYTES:
             raise ValueError(f"a kernel takes at most {<int>MAX_KERNEL_BYTES} bytes of arguments")
         self.function = kernel.function
         self.blocks = blocks
-        self.threads = threads
+        self.threads_x, self.threads_y = threads
         self.constants = constants
         self.constants_data = constants
         self.constants_size = len(constants)
@@ -178,16 +179,16 @@ cdef class KernelStep(Step):
             if self.addresses[index].base == SCALARS:
                 memcpy(&words[index], words[index], 8)
         memcpy(&words[self.count], self.constants_data, self.constants_size)
-        return driver.check(
-            cu.LaunchKernel(self.function, self.blocks, 1, 1, self.threads, 1, 1, 0, frame.stream, &parameter, NULL)
-        )
+        return driver.check(cu.LaunchKernel(
+            self.function, self.blocks, 1, 1, self.threads_x, self.threads_y, 1, 0, frame.stream, &parameter, NULL
+        ))
 
 
-cdef class FixedStep(Step):
+cdef class FixedLaunch(Launch):
     """The base of the fixed-function calls. Each subclass says what it finds in `d`, `n`, `r` and the addresses."""
 
     def __init__(self, descriptors, integers, reals, addresses, bint is_double):
-        Step.__init__(self, addresses, tuple(descriptors))
+        Launch.__init__(self, addresses, tuple(descriptors))
         if len(descriptors) > 12 or len(integers) > 12 or len(reals) > 4:
             raise ValueError("too many arguments for a fixed-function step")
         for index, descriptor in enumerate(descriptors):

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from cudnn_cy._core import array as core
-from cudnn_cy._core import host, views
+from cudnn_cy._core import host, inspection
 from cudnn_cy._ir import leaves
 from cudnn_cy._runtime.building import Workshop
 from cudnn_cy._tracing.trace import Traced, new_tensor
@@ -21,7 +21,7 @@ def constant(array: object) -> Any:
         if array.value.op is leaves.CONSTANT:
             return array
         raise TypeError("constant: a traced tensor has no elements yet. Pass an array that the function closes over.")
-    shared = core.wrap(array) if views.is_array(array) and not isinstance(array, np.ndarray) else None
+    shared = core.wrap(array) if inspection.is_array(array) and not isinstance(array, np.ndarray) else None
     if shared is not None:
         with Workshop(shared.device):  # a layer's first call takes snapshots, and may be inside a capture
             copy = core.from_host(core.to_host(shared), shared.dtype, shared.device)

@@ -1,7 +1,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cudnn_cy._compiler.pipeline import Compiled, Layout
+from cudnn_cy._compiler.compile import Compiled
+from cudnn_cy._compiler.planning import Layout
 from cudnn_cy._tracing.recording import Offset, Recording
 from cudnn_cy._tracing.signature import Identity
 

@@ -9,12 +9,12 @@ from libc.stdint cimport int64_t, uintptr_t
 from cudnn_cy._core cimport driver
 from cudnn_cy._core.driver cimport check, cu
 from cudnn_cy._core.memory cimport keep_for_capture
-from cudnn_cy._core.views cimport LIBRARY_JAX, LIBRARY_NUMPY, LIBRARY_OTHER, Library, View, Viewable, byte_bounds
+from cudnn_cy._core.inspection cimport LIBRARY_JAX, LIBRARY_NUMPY, LIBRARY_OTHER, Library, View, Viewable, byte_bounds
 from cudnn_cy._runtime.executable cimport Executable
-from cudnn_cy._tracing.cache cimport Entry, Table, Variant
+from cudnn_cy._tracing.signature_tables cimport Entry, Table, Variant
 from cudnn_cy._tracing.placement cimport (
     Output,
-    Place,
+    Placement,
     add_output,
     choose_stream,
     deliver,
@@ -23,7 +23,7 @@ from cudnn_cy._tracing.placement cimport (
     stage,
 )
 from cudnn_cy._tracing.signature cimport (
-    Call,
+    Invocation,
     Identity,
     Settings,
     Symbol,
@@ -69,7 +69,7 @@ cdef class Ref:
         self.is_scalar = is_scalar
 
 
-cdef object fill(object pattern, Call call):
+cdef object fill(object pattern, Invocation call):
     if type(pattern) is Ref:
         if (<Ref>pattern).is_scalar:
             return call.scalars[(<Ref>pattern).index]
@@ -122,7 +122,7 @@ cdef class Dispatcher:
         return PyVectorcall_Call(self, args, kwargs)
 
     def _capture(self, tuple args, dict kwargs):
-        cdef Call values = Call()
+        cdef Invocation values = Invocation()
         cdef Arguments given
         cdef Replay replay = Replay.__new__(Replay)
         names = tuple(kwargs)
@@ -130,20 +130,20 @@ cdef class Dispatcher:
             values.add_slot(value)
             values.addresses[values.slot_count - 1] = <void*>value
         given.values, given.count, given.names = <PyObject**>values.addresses, len(args), <PyObject*>names
-        replay.call = Call()
+        replay.call = Invocation()
         return dispatch(self, &given, replay.call, replay)
 
 
 cdef object vectorcall(Dispatcher self, PyObject** values, size_t flagged, PyObject* names):
     cdef Arguments given = Arguments(values, PyVectorcall_NARGS(flagged), names)
-    cdef Call call = take_call()
+    cdef Invocation call = take_call()
     try:
         return dispatch(self, &given, call, None)
     finally:
         give_back_call(call)
 
 
-cdef Entry look_up(Dispatcher self, const Arguments* given, Call call, Settings settings, list guarded):
+cdef Entry look_up(Dispatcher self, const Arguments* given, Invocation call, Settings settings, list guarded):
     cdef Py_ssize_t index, count = given.count
     call.read_stream = settings.handle
     call.add_word(0 if self._ignores_options else settings.token)
@@ -161,7 +161,7 @@ cdef Entry look_up(Dispatcher self, const Arguments* given, Call call, Settings 
         raise kind(f"{self._name}: {error}") from None
 
 
-cdef Entry record(Dispatcher self, const Arguments* given, Call call, Settings settings):
+cdef Entry record(Dispatcher self, const Arguments* given, Invocation call, Settings settings):
     cdef list guarded = []
     cdef Entry entry
     with self.lock:  # so that threads which miss together run the function's body once
@@ -175,7 +175,7 @@ cdef Entry record(Dispatcher self, const Arguments* given, Call call, Settings s
     return entry
 
 
-cdef list offsets_of(Call call, tuple written):
+cdef list offsets_of(Invocation call, tuple written):
     """(written slot, other slot, the other's address from the written one's) wherever their spans of memory meet."""
     cdef Py_ssize_t index, other
     cdef int64_t low, high, other_low, other_high, offset
@@ -194,7 +194,9 @@ cdef list offsets_of(Call call, tuple written):
     return found
 
 
-cdef Variant compile_variant(Dispatcher self, Entry entry, Call call, const Place* place, Library library, offsets):
+cdef Variant compile_variant(
+    Dispatcher self, Entry entry, Invocation call, const Placement* place, Library library, offsets
+):
     cdef Variant variant = Variant()
     cdef Py_ssize_t index
     cdef const View* view
@@ -216,7 +218,7 @@ cdef Variant compile_variant(Dispatcher self, Entry entry, Call call, const Plac
     return variant
 
 
-cdef Variant variant_of(Dispatcher self, Entry entry, Call call, const Place* place, bint capture):
+cdef Variant variant_of(Dispatcher self, Entry entry, Invocation call, const Placement* place, bint capture):
     cdef list offsets = offsets_of(call, entry.written) if entry.written else None
     cdef Variant variant
     if offsets is None and place.leader >= 0 and not place.staged and not capture:
@@ -239,7 +241,7 @@ cdef Variant variant_of(Dispatcher self, Entry entry, Call call, const Place* pl
     return variant
 
 
-cdef int verify(Dispatcher self, Variant variant, Call call, const Place* place) except -1:
+cdef int verify(Dispatcher self, Variant variant, Invocation call, const Placement* place) except -1:
     cdef Py_ssize_t index
     verifier = variant.verifier
     if not verifier.has_passed:
@@ -259,7 +261,7 @@ cdef int verify(Dispatcher self, Variant variant, Call call, const Place* place)
     return 0
 
 
-cdef object dispatch(Dispatcher self, const Arguments* given, Call call, Replay replay):
+cdef object dispatch(Dispatcher self, const Arguments* given, Invocation call, Replay replay):
     cdef Settings settings = current_settings()
     cdef Py_ssize_t index
     cdef void* previous
@@ -276,7 +278,7 @@ cdef object dispatch(Dispatcher self, const Arguments* given, Call call, Replay 
     if self._refusal is not None:
         raise NoDeviceError(self._refusal)
 
-    cdef Place place = entry.place
+    cdef Placement place = entry.place
     if place.leader < 0:
         place.device = driver.current_device() if entry.recording.device is None else entry.recording.device
     driver.enter(place.device, &previous)
@@ -351,8 +353,8 @@ cdef class Method(Identity):
 cdef class Replay:
     """A plan and its arrays as one CUDA graph. Calling it queues the graph, and returns the same results each time."""
 
-    cdef Call call
-    cdef Place place
+    cdef Invocation call
+    cdef Placement place
     cdef tuple written
     cdef Executable executable
     cdef void* graph
@@ -368,7 +370,7 @@ cdef class Replay:
             cu.GraphExecDestroy(self.graph)  # launches that are queued still run
             driver.restore_capture_mode(mode)
 
-    cdef Replay capture(self, Entry entry, Executable executable, const Place* place):
+    cdef Replay capture(self, Entry entry, Executable executable, const Placement* place):
         cdef void* stream
         cdef void* graph = NULL
         cdef int result
@@ -394,7 +396,7 @@ cdef class Replay:
 
     def __call__(self):
         cdef Settings settings = current_settings()
-        cdef Place place = self.place
+        cdef Placement place = self.place
         cdef void* previous
         driver.enter(place.device, &previous)
         try:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from cudnn_cy._core import views
+from cudnn_cy._core import inspection
 from cudnn_cy._ir.graph import Value, ancestors
 from cudnn_cy._ir.leaves import LITERAL, SCALAR
 from cudnn_cy._tracing import nests
@@ -45,7 +45,7 @@ def static(argument: Any) -> Any:
 
 def _known(leaf: Any) -> Any:
     value = leaf.value if isinstance(leaf, Traced) else leaf
-    if not isinstance(value, Value) and not views.is_array(value):
+    if not isinstance(value, Value) and not inspection.is_array(value):
         return leaf
     trace = active_trace()
     if trace is None or not isinstance(value, Value) or not value.weak:

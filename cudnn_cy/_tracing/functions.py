@@ -9,7 +9,8 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cudnn_cy._compiler.pipeline import Compiled, Layout
+from cudnn_cy._compiler.compile import Compiled
+from cudnn_cy._compiler.planning import Layout
 from cudnn_cy._compiler.policy import Policy
 from cudnn_cy._compiler.target import Target
 from cudnn_cy._tracing import nests

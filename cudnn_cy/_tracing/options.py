@@ -42,7 +42,7 @@ def options(**values: Any) -> contextlib.AbstractContextManager[None]:
     deterministic: use only engines that give the same bits each time.
     autotune: time the candidate engines, layouts and partitions, and keep the fastest.
     verify: before a new plan first runs, compare each of its steps with an unfused run in float64.
-    dynamic: sizes will vary, so take steps that need no compiling for a new one, even if they are slower.
+    dynamic: sizes will vary, so prefer cuDNN's precompiled engines to those that compile for each size.
     workspace_limit: the most bytes of workspace for one step, or None.
     engine: a backend engine's index, or a fixed-function algorithm, for every convolution and matmul; or None.
     stream: any library's stream, or its handle, to queue the work on; None means the arrays' own.

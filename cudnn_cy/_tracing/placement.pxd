@@ -1,11 +1,11 @@
 cimport cython
 
-from cudnn_cy._core.views cimport Library, View
-from cudnn_cy._tracing.signature cimport Call, Settings
+from cudnn_cy._core.inspection cimport Library, View
+from cudnn_cy._tracing.signature cimport Invocation, Settings
 
 
 # Where the work of one call goes.
-cdef struct Place:
+cdef struct Placement:
     Py_ssize_t leader           # the slot of the first GPU array, or -1
     Py_ssize_t input_count
     Library library             # of the results
@@ -24,10 +24,10 @@ cdef class Output:
     cdef Py_ssize_t nbytes
 
 
-cdef void survey(Call call, Place* place) noexcept
-cdef int choose_stream(Call call, Place* place, Settings settings) except -1
-cdef int stage(Call call, const Place* place) except -1
-cdef int add_output(Call call, const Place* place, Output output, Settings settings) except -1
-cdef int order_before(Call call, const Place* place) except -1
-cdef int order_after(Call call, const Place* place, tuple written, Settings settings) except -1
-cdef int deliver(Call call, const Place* place, tuple outputs, tuple written) except -1
+cdef void survey(Invocation call, Placement* place) noexcept
+cdef int choose_stream(Invocation call, Placement* place, Settings settings) except -1
+cdef int stage(Invocation call, const Placement* place) except -1
+cdef int add_output(Invocation call, const Placement* place, Output output, Settings settings) except -1
+cdef int order_before(Invocation call, const Placement* place) except -1
+cdef int order_after(Invocation call, const Placement* place, tuple written, Settings settings) except -1
+cdef int deliver(Invocation call, const Placement* place, tuple outputs, tuple written) except -1

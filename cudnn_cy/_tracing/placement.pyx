@@ -10,7 +10,7 @@ from cudnn_cy._core.array cimport ArrayBase, new_array
 from cudnn_cy._core.dlpack cimport DLExchangeApi, DLTensor
 from cudnn_cy._core.driver cimport check, cu
 from cudnn_cy._core.memory cimport keep_for_capture
-from cudnn_cy._core.views cimport (
+from cudnn_cy._core.inspection cimport (
     LIBRARY_CUPY,
     LIBRARY_JAX,
     LIBRARY_NUMPY,
@@ -32,7 +32,7 @@ from functools import partial
 import numpy as np
 
 from cudnn_cy._core import array as arrays
-from cudnn_cy._core import caches, dtypes, host
+from cudnn_cy._core import dtypes, foreign_pools, host
 from cudnn_cy._core.memory import release_cache
 
 # (event, what must live until it has happened), oldest first. DLPack cannot tell a producer to wait for its consumer.
@@ -46,7 +46,7 @@ cdef inline void replace(PyObject** field, object value) noexcept:
     Py_XDECREF(old)
 
 
-cdef void survey(Call call, Place* place) noexcept:
+cdef void survey(Invocation call, Placement* place) noexcept:
     cdef Py_ssize_t index
     cdef const View* view
     place.input_count = call.slot_count
@@ -65,7 +65,7 @@ cdef void survey(Call call, Place* place) noexcept:
         place.uniform = False
 
 
-cdef int choose_stream(Call call, Place* place, Settings settings) except -1:
+cdef int choose_stream(Invocation call, Placement* place, Settings settings) except -1:
     place.home = NULL
     if place.leader >= 0:
         place.home = stream_of(<object>call.slots[place.leader].array, &call.slots[place.leader].view)
@@ -73,7 +73,7 @@ cdef int choose_stream(Call call, Place* place, Settings settings) except -1:
     return 0
 
 
-cdef object stream_owner(Call call, const Place* place, Settings settings):
+cdef object stream_owner(Invocation call, const Placement* place, Settings settings):
     """The object whose death would destroy the call's stream."""
     if settings.stream is not None or place.stream == NULL:
         return settings.stream
@@ -85,7 +85,7 @@ cdef object stream_owner(Call call, const Place* place, Settings settings):
     return None if place.library == LIBRARY_TORCH else getattr(leader, "stream", leader)
 
 
-cdef int stage(Call call, const Place* place) except -1:
+cdef int stage(Invocation call, const Placement* place) except -1:
     """Copies the host arrays to the GPU."""
     cdef Py_ssize_t index
     cdef Slot* slot
@@ -139,22 +139,22 @@ cdef bint cupy_has(str dtype) except -1:
     return True
 
 
-cdef int add_output(Call call, const Place* place, Output output, Settings settings) except -1:
+cdef int add_output(Invocation call, const Placement* place, Output output, Settings settings) except -1:
     try:
         return allocate_output(call, place, output, settings)
     except (MemoryError, RuntimeError) as error:
-        if output.library != LIBRARY_TORCH and output.library != LIBRARY_CUPY or not caches.is_exhaustion(error):
+        if output.library != LIBRARY_TORCH and output.library != LIBRARY_CUPY or not foreign_pools.is_exhaustion(error):
             raise
     if not driver.capturing(place.stream):  # no library can take back what another has cached
         release_cache()
-        caches.release_those_of_others()
+        foreign_pools.release_those_of_others()
     try:
         return allocate_output(call, place, output, settings)
     except RuntimeError as error:
-        raise caches.as_memory_error(error) from None
+        raise foreign_pools.as_memory_error(error) from None
 
 
-cdef inline int allocate_output(Call call, const Place* place, Output output, Settings settings) except -1:
+cdef inline int allocate_output(Invocation call, const Placement* place, Output output, Settings settings) except -1:
     cdef const DLExchangeApi* api
     cdef DLTensor tensor
     cdef View view
@@ -199,7 +199,7 @@ cdef inline bint is_exported(const Slot* slot) noexcept:
     return slot.owner != slot.array and (slot.view.library == LIBRARY_JAX or slot.view.library == LIBRARY_OTHER)
 
 
-cdef int order_before(Call call, const Place* place) except -1:
+cdef int order_before(Invocation call, const Placement* place) except -1:
     """Makes the call's stream wait for the work that its arrays' own libraries have queued."""
     cdef Py_ssize_t index
     cdef Slot* slot
@@ -228,7 +228,7 @@ cdef int order_before(Call call, const Place* place) except -1:
     return 0
 
 
-cdef int order_after(Call call, const Place* place, tuple written, Settings settings) except -1:
+cdef int order_after(Invocation call, const Placement* place, tuple written, Settings settings) except -1:
     """Keeps those libraries from reading a result, or reusing an array's memory, before the call has run."""
     cdef Py_ssize_t index
     cdef Slot* slot
@@ -273,7 +273,7 @@ cdef int hold_until_done(list values, void* stream) except -1:
     return 0
 
 
-cdef int deliver(Call call, const Place* place, tuple outputs, tuple written) except -1:
+cdef int deliver(Invocation call, const Placement* place, tuple outputs, tuple written) except -1:
     """Copies stores back to host arrays, and turns the results for NumPy and JAX into their arrays."""
     cdef Py_ssize_t index
     cdef Slot* slot

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from cudnn_cy._compiler.policy import Policy
-from cudnn_cy._core import dtypes, pickling, views
+from cudnn_cy._core import dtypes, inspection, pickling
 from cudnn_cy._core.shapes import reach_back
 from cudnn_cy._ir import portable
 from cudnn_cy._tracing.dispatch import Ref
@@ -30,7 +30,7 @@ def describe(recording: Recording, closed_slots: tuple[int, ...]) -> dict[str, A
     }
 
 
-def restore(description: pickling.Description) -> Recording:
+def restore(description: pickling.Plain) -> Recording:
     if unknown := description["options"].keys() - vars(Policy()).keys():
         raise ValueError(f"The pickle has the options {sorted(unknown)}, which this release lacks. Upgrade cudnn-cy.")
     return Recording(
@@ -48,7 +48,7 @@ def restore(description: pickling.Description) -> Recording:
 
 def _check_apart(recording: Recording, slots: tuple[int, ...]) -> None:
     """The copies of two arrays do not share memory, so a write to one would no longer reach the other."""
-    spans = {slot: _span(views.describe(array)) for slot, array in zip(slots, recording.closed, strict=True)}
+    spans = {slot: _span(inspection.describe(array)) for slot, array in zip(slots, recording.closed, strict=True)}
     for written, other in itertools.product(spans.keys() & recording.written, spans):
         a, b = spans[written], spans[other]
         if written != other and max(a.start, b.start) < min(a.stop, b.stop):

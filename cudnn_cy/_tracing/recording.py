@@ -12,10 +12,11 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from cudnn_cy._compiler.pipeline import Compiled, Layout, Overlap, compile_program
+from cudnn_cy._compiler.compile import Compiled, compile_program
+from cudnn_cy._compiler.planning import Layout, Overlap
 from cudnn_cy._compiler.policy import Policy
 from cudnn_cy._compiler.target import Target
-from cudnn_cy._core import dtypes, views
+from cudnn_cy._core import dtypes, inspection
 from cudnn_cy._ir.graph import Program, Shape, Value
 
 # An input that is written, another whose span of memory meets its own, and the bytes from the first to the second.
@@ -55,7 +56,7 @@ class Recording:
         first = None if self.device is None else ("its plan or a constant", self.device)
         self._strides = []
         for index, array in enumerate(arrays):
-            view, name = views.describe(array), self.input_name(index)
+            view, name = inspection.describe(array), self.input_name(index)
             self._strides.append(view["strides"])
             if view["device"] >= 0:
                 first = first or (name, view["device"])

@@ -2,7 +2,7 @@ cimport cython
 from cpython.object cimport PyObject
 from libc.stdint cimport int64_t
 
-from cudnn_cy._core.views cimport View
+from cudnn_cy._core.inspection cimport View
 
 
 cdef class Symbol:
@@ -31,7 +31,7 @@ cdef struct Slot:
 
 @cython.final
 @cython.no_gc
-cdef class Call:
+cdef class Invocation:
     cdef int64_t* words             # the signature
     cdef Slot* slots                # the arrays
     cdef void** addresses           # room for one for each slot
@@ -55,8 +55,8 @@ cdef class Call:
     cdef void clear(self) noexcept
 
 
-cdef Call take_call()
-cdef void give_back_call(Call call) noexcept
+cdef Invocation take_call()
+cdef void give_back_call(Invocation call) noexcept
 cdef Settings current_settings()
 cdef bint is_tracing() except -1
 cdef int alignment_of(const View* view) noexcept

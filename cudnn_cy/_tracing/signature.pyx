@@ -12,7 +12,7 @@ from libc.stdint cimport uintptr_t
 from libc.string cimport memcpy
 
 from cudnn_cy._core cimport driver
-from cudnn_cy._core.views cimport LIBRARY_TORCH, MAX_RANK, is_array, read_view_on
+from cudnn_cy._core.inspection cimport LIBRARY_TORCH, MAX_RANK, is_array, read_view_on
 
 import sys
 from contextvars import ContextVar
@@ -97,7 +97,7 @@ cdef void* resized(void* buffer, Py_ssize_t size) except NULL:
     return buffer
 
 
-cdef inline int reserve_words(Call call, Py_ssize_t count) except -1:
+cdef inline int reserve_words(Invocation call, Py_ssize_t count) except -1:
     cdef Py_ssize_t capacity
     if call.word_count + count > call.word_capacity:
         capacity = 2 * (call.word_count + count) + 64
@@ -121,7 +121,7 @@ cdef object last_array_type = None
 
 @cython.final
 @cython.no_gc
-cdef class Call:
+cdef class Invocation:
     def __dealloc__(self):
         self.clear()
         PyMem_Free(self.words)
@@ -288,17 +288,17 @@ cdef class Call:
 
 
 # The buffers of the last call serve the next one.
-cdef Call spare = None
+cdef Invocation spare = None
 
 
-cdef Call take_call():
+cdef Invocation take_call():
     global spare
-    cdef Call call = spare
+    cdef Invocation call = spare
     spare = None
-    return Call.__new__(Call) if call is None else call
+    return Invocation.__new__(Invocation) if call is None else call
 
 
-cdef void give_back_call(Call call) noexcept:
+cdef void give_back_call(Invocation call) noexcept:
     global spare
     call.clear()
     spare = call

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from cudnn_cy._compiler.policy import Policy
-from cudnn_cy._core import pickling, views
+from cudnn_cy._core import inspection, pickling
 from cudnn_cy._ir import leaves
 from cudnn_cy._ir.graph import Program, Shape, Value, ancestors
 from cudnn_cy._ir.pointwise import cast
@@ -107,7 +107,7 @@ def new_tensor(value: Value, trace: Trace | None) -> Traced:
 
 
 @pickling.rebuilds("constant")
-def _rebuilt_constant(description: pickling.Description) -> Traced:
+def _rebuilt_constant(description: pickling.Plain) -> Traced:
     return new_tensor(leaves.constant(pickling.array_of(description["array"])), None)
 
 
@@ -160,7 +160,7 @@ class Trace:
             return leaf.target
         if isinstance(leaf, Traced):
             return leaf
-        if views.is_array(leaf):
+        if inspection.is_array(leaf):
             return self._array(leaf, name)
         leaf = plain_number(leaf)
         if isinstance(leaf, float):
@@ -179,7 +179,7 @@ class Trace:
             return leaf
         if isinstance(leaf, Identity):
             return leaf.target
-        if views.is_array(leaf):
+        if inspection.is_array(leaf):
             if id(leaf) not in self._closed:
                 self._closed[id(leaf)] = leaf, self._array(leaf, f"closed-over array {len(self._closed)}")
             return self._closed[id(leaf)][1]
@@ -187,7 +187,7 @@ class Trace:
 
     def _array(self, array: object, name: str) -> Traced:
         try:
-            view = views.describe(array)
+            view = inspection.describe(array)
         except TypeError as error:
             raise TypeError(f"{self.name}: {name}: {error}") from None
         return self.input(view["shape"], view["dtype"], name)

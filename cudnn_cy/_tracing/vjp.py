@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from cudnn_cy._core import dtypes, views
+from cudnn_cy._core import dtypes, inspection
 from cudnn_cy._core.array import ArrayBase
 from cudnn_cy._ir.gradients import backward
 from cudnn_cy._ir.graph import Value, ancestors, next_serial, substitute
@@ -61,7 +61,7 @@ def forward_pass(function: Callable[..., Any], args: Arguments, kwargs: Keywords
     # A bound method is a new object at each access, so it is known by its parts.
     if isinstance(function, Method):
         parts = Identity(function.function), Identity(function.target)
-    elif inspect.ismethod(function) and not views.is_array(function.__self__):
+    elif inspect.ismethod(function) and not inspection.is_array(function.__self__):
         parts = Identity(function.__func__), Identity(function.__self__)
     else:
         parts = Identity(function), Identity(None)
@@ -177,7 +177,7 @@ class _Forward(TracedFunction):
         gradients = backward(_present(outputs), seeds, _present(sources))
 
         def is_residual(value: Value) -> bool:
-            return (value.node.serial < since or value.op.saved) and not _is_recomputed(value)
+            return value.node.serial < since and not _is_recomputed(value)
 
         read = [*gradients, *(value for node in ancestors(gradients, is_residual) for value in node.inputs)]
         residuals = [value for value in dict.fromkeys(read) if is_residual(value)]

@@ -16,7 +16,7 @@ import numpy as np
 from cudnn_cy._api.array import DeviceArray
 from cudnn_cy._api.fuse import Fused, fuse
 from cudnn_cy._api.plan import Plan
-from cudnn_cy._core import dtypes, pickling, views
+from cudnn_cy._core import dtypes, inspection, pickling
 from cudnn_cy._tracing import Traced, nests
 from cudnn_cy._tracing.functions import Arguments, Keywords
 from cudnn_cy._tracing.trace import Trace, active_trace, trace_of
@@ -385,7 +385,7 @@ class Layer:
         shown = [
             f"{name}={getattr(value, '__name__', None) or repr(value)}"
             for name, value in plain.items()
-            if value is not None and not views.is_array(value)
+            if value is not None and not inspection.is_array(value)
         ]
         return ", ".join([*arrays, *shown])
 
@@ -401,7 +401,7 @@ def _public_class(name: str) -> type[Layer] | None:
 
 
 @pickling.rebuilds("layer")
-def _rebuilt(description: pickling.Description) -> Layer:
+def _rebuilt(description: pickling.Plain) -> Layer:
     if (kind := _public_class(description["name"])) is None:
         raise ValueError(f"The pickle has a layer {description['name']!r}, which this release lacks. Upgrade cudnn-cy.")
     return object.__new__(kind)
@@ -441,7 +441,7 @@ def _trace_of(arguments: Any) -> Trace | None:
 
 def _is_on_host(arguments: Any) -> bool:
     """Whether the caller's own arrays are all NumPy's. The results are then too, although the layer's are not."""
-    arrays = [leaf for leaf in nests.leaves(arguments) if views.is_array(leaf)]
+    arrays = [leaf for leaf in nests.leaves(arguments) if inspection.is_array(leaf)]
     return bool(arrays) and all(isinstance(array, np.ndarray) for array in arrays)
 
 

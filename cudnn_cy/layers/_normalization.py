@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from cudnn_cy._core import views
+from cudnn_cy._core import inspection
 from cudnn_cy._ops import exports as functions
 from cudnn_cy.bindings.errors import NotSupportedError
 from cudnn_cy.layers._base import Layer
@@ -76,7 +76,7 @@ class InstanceNorm(_WithStatistics):
 
 
 def _normalized_shape(name: str, given: Any) -> tuple[int, ...]:
-    if views.is_array(given):
+    if inspection.is_array(given):
         raise TypeError(f"{name}: the first argument is normalized_shape, an int or a tuple. The weight comes second.")
     return tuple(given) if isinstance(given, Sequence) else (given,)
 

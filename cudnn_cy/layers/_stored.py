@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from cudnn_cy._core import array as core
-from cudnn_cy._core import driver, host, pickling, views
+from cudnn_cy._core import driver, host, inspection, pickling
 from cudnn_cy._core.errors import NoDeviceError
 from cudnn_cy._ops.conversion import clone
 from cudnn_cy._tracing import Traced
@@ -39,13 +39,13 @@ def owned_copy(source: Any, what: str, dtype: str | None = None) -> Any:
     """A DeviceArray with the values of any array. Where there is no GPU it is a NumPy array, which serves to plan."""
     if isinstance(source, Traced):
         raise TypeError(f"{what} must be an array that has elements, not a traced tensor or a constant.")
-    if not views.is_array(source) and not isinstance(source, list | tuple | np.generic | int | float):
+    if not inspection.is_array(source) and not isinstance(source, list | tuple | np.generic | int | float):
         raise TypeError(f"{what} must be an array, not {type(source).__name__}.")
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(source, torch.Tensor):
         source = source.detach()
     try:
-        shared = core.wrap(source) if views.is_array(source) and not isinstance(source, np.ndarray) else None
+        shared = core.wrap(source) if inspection.is_array(source) and not isinstance(source, np.ndarray) else None
         storage, own = host.to_storage(source) if shared is None else (core.to_host(shared), shared.dtype)
         if dtype not in (None, own):
             storage, own = host.to_storage(storage if storage.dtype.name == own else host.decode(storage, own), dtype)
@@ -133,5 +133,5 @@ class Stored:
 
 
 @pickling.rebuilds("parameter")
-def _rebuilt(description: pickling.Description) -> Stored:
+def _rebuilt(description: pickling.Plain) -> Stored:
     return Stored(pickling.array_of(description["array"], on_gpu=True), description["trainable"])

@@ -9,7 +9,8 @@ from support.running import normal
 
 import cudnn_cy as dnn
 from cudnn_cy._cli import main
-from cudnn_cy._compiler import disk, misreading
+from cudnn_cy._compiler.caching import disk
+from cudnn_cy._compiler.cudnn import misreading
 
 
 @pytest.fixture(autouse=True)
@@ -83,7 +84,7 @@ def test_a_read_only_folder_is_only_read(folder):
     disk.store("old", "kernel", "", b"content")
     code = f"""
         import os
-        from cudnn_cy._compiler import disk
+        from cudnn_cy._compiler.caching import disk
         os.chdir({str(folder)!r})
         if os.getuid() == 0:  # who could write anyway
             os.setuid(1234)
@@ -112,7 +113,7 @@ def test_the_least_recently_used_go_first(monkeypatch):
 
 def test_processes_share_it(folder):
     code = """
-        from cudnn_cy._compiler import disk
+        from cudnn_cy._compiler.caching import disk
         for _ in range(100):
             disk.store("shared", "kernel", "", bytes([{}]) * 100_000)
             payload = disk.load("shared")
@@ -128,14 +129,13 @@ def test_processes_share_it(folder):
 def test_a_second_process_compiles_nothing_and_survives_damage():
     code = """
         import numpy as np, cudnn_cy as dnn
-        from cudnn_cy._compiler import disk
+        from cudnn_cy._compiler.caching import disk
         stored, store = [], disk.store
         disk.store = lambda *entry: (stored.append(entry[1]), store(*entry))
-        x = np.linspace(-2, 2, 24).reshape(4, 6)
-        for dtype in ("float32", "float64"):
-            y = dnn.fuse(lambda x, rate: dnn.sigmoid(x * rate + 1))(x.astype(dtype), 0.5)
-            np.testing.assert_allclose(y, 1 / (1 + np.exp(-x / 2 - 1)), rtol=1e-5)
-        print(*sorted(stored))
+        x = np.random.default_rng(0).integers(-3, 4, (32, 32), np.int8)
+        y = dnn.fuse(lambda x: dnn.tanh(dnn.linear(x, x) * 0.01))(x)
+        np.testing.assert_allclose(y, np.tanh(x.astype(int) @ x.T / 100), atol=1e-5)
+        print(*sorted(set(stored)))
     """
     assert run_python(code) == "kernel plan"
     assert run_python(code) == ""
@@ -156,7 +156,7 @@ def test_a_plan_outlives_the_caches():
 @pytest.mark.parametrize("has_notes", [True, False])
 def test_a_stored_kernel_is_not_used_once_its_engine_is_known_to_be_wrong(has_notes, monkeypatch):
     """Until then it is, also from a record that lacks the engine's notes."""
-    x, w = (normal(np.random.default_rng(0), (16, 16, n, n), "float16", "channels_last").spec() for n in (8, 3))
+    x, w = (normal(np.random.default_rng(0), (32, 32, n, n), "int8", "channels_last").spec() for n in (8, 3))
 
     def store(key, kind, label, payload, store=disk.store):
         if kind == "plan":
@@ -165,7 +165,7 @@ def test_a_stored_kernel_is_not_used_once_its_engine_is_known_to_be_wrong(has_no
 
     def engine():
         dnn.cache.clear(disk=False)
-        steps = dnn.fuse(lambda x, w: dnn.sigmoid(dnn.conv2d(x, w))).compile(x, w).steps
+        steps = dnn.fuse(lambda x, w: dnn.sigmoid(dnn.conv2d(x, w) * 0.5)).compile(x, w).steps
         return next((step.engine_kind, step.engine) for step in steps if "conv" in step.operations)
 
     stored = []

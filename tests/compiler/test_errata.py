@@ -88,7 +88,7 @@ def test_a_function_that_has_run_takes_another_route():
 
     fused, arrays = dnn.fuse(block, autotune=True), (X.on_gpu(), W.on_gpu())
     fused(*arrays)
-    before = {(step.operations[0], step.engine) for step in fused.compile(*arrays).steps if step.title != "copy"}
+    before = {(step.operations[0], step.engine) for step in fused.compile(*arrays).steps if step.kind != "generic"}
     for operation, engine in before:
         dnn.errata.add("it is wrong", operation, engines=engine)
     assert before.isdisjoint((step.operations[0], step.engine) for step in fused.compile(*arrays).steps)
@@ -131,9 +131,16 @@ def test_a_file_of_the_first_format(monkeypatch):
         shapes=["*, 3, 100..200, *"],
         elements="1000..",
     )
-    composed = plan(lambda x: dnn.softmax(x, 1), X)
-    assert "cudnnSoftmaxForward" not in [step.engine for step in composed.steps]
-    assert "cudnnSoftmaxForward is avoided: a sample of the fewest fields" in composed.explain()
+    assert dnn.errata.entries()[-2].reason == "a sample of the fewest fields"
+
+
+@pytest.mark.planning
+def test_a_matmul_has_cudnn_to_fall_back_on():
+    x = normal(RNG, (64, 64), "float16")
+    assert plan(dnn.matmul, x, x).steps[0].engine == "cublasLtMatmul"
+    dnn.errata.add("it is wrong", "matmul", engines="cublasLtMatmul")
+    planned = plan(dnn.matmul, x, x)
+    assert (planned.steps[0].kind, "it is wrong" in planned.explain()) == ("backend", True)
 
 
 @pytest.mark.parametrize(

@@ -1,19 +1,15 @@
-"""Which steps normalization takes, and that fusing it changes no result."""
+"""How many passes over memory normalization takes."""
 
 import numpy as np
 import pytest
-from support import interpreter
-from support.running import array, normal, plan, trace
+from support.running import array, check, interpret, normal, plan
 
 import cudnn_cy as dnn
-from cudnn_cy._compiler import rewrite
-from cudnn_cy._ir import norm_relu
-from cudnn_cy._ir.graph import Program
 
 
 def operands(layout="channels_last", dtype="float16"):
     rng = np.random.default_rng(0)
-    images = [normal(rng, (4, 16, 5, 7), dtype, layout) for _ in range(3)]
+    images = [normal(rng, (8, 16, 16, 16), dtype, layout) for _ in range(3)]
     return [*images, *(array(rng.uniform(0.5, 2, 16), "float32") for _ in range(4))]
 
 
@@ -28,56 +24,42 @@ def training_step(tail):
     return step
 
 
-def names(function, *arrays):
-    return [name for step in plan(function, *arrays).steps for name in step.operations if name != "fill"]
+def passes(function, *arrays):
+    """How often an array of the images' size is read or written."""
+    steps = plan(function, *arrays).steps
+    return sum("[8,16,16,16]" in each or "[8,4,4,256]" in each for step in steps for each in step.inputs + step.outputs)
+
+
+TAILS = [lambda y, z, mean: y, lambda y, z, mean: dnn.relu(y), lambda y, z, mean: dnn.relu(y + z)]
 
 
 @pytest.mark.planning
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
-@pytest.mark.parametrize(
-    ("tail", "expected"),
-    [
-        (lambda y, z, mean: y, ["batch_norm", "batch_norm_backward"]),
-        (lambda y, z, mean: dnn.relu(y), ["batch_norm_relu", "relu_batch_norm_backward"]),
-        (lambda y, z, mean: dnn.relu(y + z), ["batch_norm_add_relu", "relu_batch_norm_backward"]),
-    ],
-)
-def test_one_step_each_way_with_the_running_statistics(tail, expected, dtype):
-    assert names(training_step(tail), *operands(dtype=dtype)) == expected
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+@pytest.mark.parametrize(("tail", "most"), list(zip(TAILS, (9, 11, 13), strict=True)))
+def test_batch_norm_reads_its_input_twice_each_way(tail, most, layout):
+    assert passes(training_step(tail), *operands(layout)) <= most
 
 
 @pytest.mark.planning
-@pytest.mark.parametrize("name", ["layer_norm", "rms_norm"])
-def test_one_step_each_way_over_the_last_axis(name):
-    def step(x, dy, w):
-        y, pullback = dnn.vjp(lambda x, w: getattr(dnn, name)(x, 7, w), x, w)
-        return y, pullback(dy)
-
-    assert names(step, *operands("contiguous")[:2], array(np.ones(7), "float16")) == [name, f"{name}_backward"]
+def test_the_running_statistics_move_in_the_kernel_that_finds_the_batch_s():
+    x, _, _, *parameters = operands()
+    steps = plan(lambda x, w, b, mean, variance: dnn.batch_norm(x, mean, variance, w, b, True), x, *parameters).steps
+    [moving] = (step for step in steps if any(name.startswith(("mean", "variance")) for name in step.outputs))
+    assert (len(steps), moving) == (3, steps[1])
 
 
-@pytest.mark.parametrize(
-    ("tail", "is_fused"),
-    [
-        (lambda y, z, mean: dnn.relu(y), True),
-        (lambda y, z, mean: dnn.relu(dnn.tanh(z) + y), True),
-        (lambda y, z, mean: dnn.relu(y + z) + y, False),
-        (lambda y, z, mean: dnn.relu(y + z[0]), False),
-        (lambda y, z, mean: dnn.relu(y + z * mean.reshape(16, 1, 1).to("float16")), False),
-    ],
-)
-def test_fusion_keeps_the_results(tail, is_fused):
-    arrays = operands()
-    inputs, results = trace(lambda *xs: (*training_step(tail)(*xs), *xs[-2:]), arrays)
-    after = rewrite.simplify(Program(tuple(inputs), tuple(results)))
-    assert any(node.op is norm_relu.NORM_RELU for node in after.nodes()) == is_fused
-    bindings = {value: x.values for value, x in zip(inputs, arrays, strict=True)}
-    for actual, expected in zip(*(interpreter.evaluate(v, bindings) for v in (after.outputs, results)), strict=True):
-        np.testing.assert_allclose(actual, expected, atol=1e-12)
+@pytest.mark.planning
+@pytest.mark.parametrize(("layout", "expected"), [("contiguous", 2), ("channels_last", 3)])
+def test_group_norm_keeps_the_layout(layout, expected):
+    x, _, _, w, b, _, _ = operands(layout)
+    assert passes(lambda x, w, b: dnn.silu(dnn.group_norm(x, 4, w, b)), x, w, b) == expected
 
 
-def test_composed_bits_are_the_sign_bits():
-    x = operands()[0]
-    (value,), _ = trace(lambda x: x, [x])
-    bits = interpreter.evaluate([norm_relu.composed_bits(value), norm_relu.SIGN_BITS(value)], {value: x.values})
-    np.testing.assert_array_equal(*bits)
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+@pytest.mark.parametrize("tail", [*TAILS, lambda y, z, mean: dnn.relu(y + z * mean.reshape(16, 1, 1)) + y])
+def test_fusion_keeps_the_results(run, tail, layout):
+    def function(*xs):
+        return [*training_step(tail)(*xs), *xs[-2:]]
+
+    arrays = operands(layout, "float32")
+    check(run(function, *arrays), [y.values for y in interpret(function, *arrays)], "float32")

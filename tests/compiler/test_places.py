@@ -41,10 +41,3 @@ def test_axes_of_size_one_say_nothing_about_the_layout():
         odd = place._replace(strides=(25, stride, 5, 1))
         assert odd.is_dense(places.row_major(4))
         assert odd.is_dense(places.channels_last(4))
-
-
-def test_a_bias_is_three_axes_in_either_layout():
-    shape, bias = (2, 3, 4, 5), (0, 1, 0, 0)
-    first, last = places.row_major(4), places.channels_last(4)
-    assert places.collapse(shape, [places.dense_strides(shape), bias], first) == ([2, 3, 20], [[60, 20, 1], [0, 1, 0]])
-    assert places.collapse(shape, [places.dense_strides(shape, last), bias], last) == ([40, 3], [[3, 1], [0, 1]])

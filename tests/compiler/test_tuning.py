@@ -10,7 +10,8 @@ from support.project import apart
 from support.running import check, fetch, normal
 
 import cudnn_cy as dnn
-from cudnn_cy._compiler import engines, misreading, pipeline, tuning
+from cudnn_cy._compiler.cudnn import engines, misreading
+from cudnn_cy._compiler.tuning import strategies, timing
 
 
 @pytest.fixture(autouse=True)
@@ -52,10 +53,22 @@ def test_a_tuned_choice_comes_back_from_the_disk(monkeypatch):
     x, w = operands()
     first = dnn.fuse(network).compile(x.spec(), w.spec(), autotune=True)
     dnn.cache.clear(disk=False)
-    monkeypatch.setattr(tuning, "fastest", lambda *arguments: pytest.fail("it was timed again"))
+    monkeypatch.setattr(timing, "fastest", lambda *arguments: pytest.fail("it was timed again"))
     second = dnn.fuse(network).compile(x.spec(), w.spec(), autotune=True)
     assert second.steps == first.steps
     check(fetch(second(x.on_gpu(), w.on_gpu())), expected(x, w), "float16")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_a_matmul_s_tuned_algorithm_is_right_and_comes_back_from_the_disk(dtype, monkeypatch):
+    rng = np.random.default_rng(0)
+    x, w, bias = arrays = [normal(rng, shape, dtype) for shape in ((300, 512), (200, 512), (200,))]
+    for _ in range(2):
+        tuned = dnn.fuse(dnn.linear, autotune=True)
+        check(fetch(tuned(*(each.on_gpu() for each in arrays))), x.values @ w.values.T + bias.values, dtype)
+        dnn.cache.clear(disk=False)
+        monkeypatch.setattr(timing, "fastest", lambda *arguments: pytest.fail("it was timed again"))
 
 
 @pytest.mark.gpu
@@ -71,8 +84,8 @@ def test_the_fastest_engine_is_taken_only_if_it_agrees(layout, monkeypatch):
 
     monkeypatch.setattr(misreading, "fault", lambda graph, notes: None)
     monkeypatch.setattr(engines.Choice, "rivals", the_first_and_those_that_compile)
-    monkeypatch.setattr(tuning, "fastest", lambda workshop, executables, *_: len(executables) - 1)
-    monkeypatch.setattr(pipeline, "_tuned_strategy", lambda program, usual, *_: usual)
+    monkeypatch.setattr(timing, "fastest", lambda workshop, executables, *_: len(executables) - 1)
+    monkeypatch.setattr(strategies, "fastest", lambda program, usual, *_: usual)
     tuned = dnn.fuse(dnn.conv_transpose2d).compile(dy.spec(), w.spec(), autotune=True)
     if len(raced) < 2:
         pytest.skip("no engine that compiles takes this convolution")
@@ -123,8 +136,8 @@ def test_progress_shows_on_a_terminal_once_it_takes_long(is_terminal, quiet, sho
     stream = io.StringIO()
     stream.isatty = lambda: is_terminal
     monkeypatch.setattr(sys, "stderr", stream)
-    monkeypatch.setattr(tuning, "QUIET_SECONDS", quiet)
-    progress = tuning.Progress()
+    monkeypatch.setattr(timing, "QUIET_SECONDS", quiet)
+    progress = timing.Progress()
     progress.show("conv (1 of 2)")
     progress.close()
     assert ("tuning conv (1 of 2)" in stream.getvalue()) == shown == bool(stream.getvalue())

@@ -8,12 +8,12 @@ from support import interpreter, reference
 from support.on_torch import randn, torch
 from support.project import apart
 from support.random_calls import FAMILIES, random_call
-from support.running import array, check, execute, fetch, interpret, normal, trace
+from support.running import array, check, execute, fetch, interpret, mismatch, normal, trace
 
 import cudnn_cy as dnn
 from cudnn_cy import layers
-from cudnn_cy._compiler import unfused
-from cudnn_cy._compiler.lowering import pointwise
+from cudnn_cy._compiler.checking import unfused
+from cudnn_cy._compiler.cudnn import misreading, preferences
 from cudnn_cy._ir import attention, leaves
 from cudnn_cy._ir.graph import ancestors
 
@@ -21,26 +21,29 @@ from cudnn_cy._ir.graph import ancestors
 @pytest.mark.gpu
 @apart()
 def test_a_wrong_engine_is_named_and_can_be_avoided():
-    """The pointwise engine ignores gaps within a row. Here the compiler is made to forget that."""
+    """The engine that compiles gets this wrong with the channels first. Here the compiler is made to prefer it."""
     os.environ["CUDNN_CY_CACHE_DIR"] = "off"
-    pointwise._is_readable = lambda place, order: True
-    x = normal(np.random.default_rng(0), (64, 128), "float32")
-    out, expected = dnn.asarray(np.zeros((64, 64), np.float32)), np.exp(x.values[:, ::2])
+    misreading.fault = lambda graph, notes: None
+    preferences.reordered = lambda graph, found: iter(sorted(found, key=lambda each: not each.compiled_at_run_time))
+    rng = np.random.default_rng(0)
+    dy, w = normal(rng, (1, 32, 13, 13), "float16"), normal(rng, (32, 8, 2, 2), "float16")
+    arrays, out = [dy.on_gpu(), w.on_gpu()], dnn.asarray(np.zeros((1, 8, 14, 14), np.float16))
+    expected = reference.conv_backward_data(out.shape, w.values, dy.values)
 
-    def function(x):
-        return dnn.exp(x[:, ::2])
+    def function(dy, w):
+        return dnn.conv_transpose2d(dy, w)
 
-    assert not np.allclose(execute(function, x).values, expected, rtol=1e-3), "this cuDNN needs another example"
+    assert mismatch(execute(function, dy, w), expected, "float16"), "this cuDNN needs another example"
     fused = dnn.fuse(function, verify=True)
-    (step,) = fused.compile(x.on_gpu()).steps
+    (step,) = fused.compile(*arrays).steps
     for _ in range(2):
-        with pytest.raises(dnn.VerificationError, match=f"function: engine {step.engine} .* exp on") as caught:
-            fused(x.on_gpu(), out=out)
+        with pytest.raises(dnn.VerificationError, match=f"function: engine {step.engine} .* conv_back") as caught:
+            fused(*arrays, out=out)
     print(caught.value)
     error = pickle.loads(pickle.dumps(caught.value))
-    assert (error.engine, error.operations, out.numpy().any()) == (step.engine, ("exp",), False)
+    assert (error.engine, error.operations, out.numpy().any()) == (step.engine, ("conv_backward_data",), False)
     eval(re.search(r"cudnn_cy\.errata\.add\(.*\)", str(error))[0], {"cudnn_cy": dnn})
-    check(fetch(fused(x.on_gpu(), out=out)), expected, "float32")
+    check(fetch(fused(*arrays, out=out)), expected, "float16")
 
 
 @pytest.mark.gpu

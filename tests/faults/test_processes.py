@@ -13,10 +13,10 @@ from support.on_torch import assert_right, randn, torch, wide
 from support.project import apart, run_python
 
 import cudnn_cy as dnn
-from cudnn_cy._compiler import cache as compiled
+from cudnn_cy._compiler.caching import process as compiled
 from cudnn_cy._core import driver, loader, memory
 from cudnn_cy._runtime import handles
-from cudnn_cy._tracing import cache as signatures
+from cudnn_cy._tracing import signature_tables
 
 
 def network(f, x, w):
@@ -52,7 +52,7 @@ def test_host_memory_levels_off():
             pool.submit(work, 1 + 100 * thread).result()
         sizes.append(resident_bytes() >> 20)
     print(sizes[::5], sizes[-1])
-    assert (signatures.size(), compiled.size()) == (2048, 2048)
+    assert (signature_tables.size(), compiled.size()) == (2048, 2048)
     assert handles.handle_count() <= 3
     assert sizes[-1] - sizes[24] < (sizes[20] - sizes[0]) / 10
 
@@ -69,7 +69,7 @@ def test_a_shape_leaves_nothing_outside_the_caches():
         for length in lengths:
             dnn.conv1d(dnn.empty((1, 1, length), "float32"), w)
         driver.synchronize()
-        signatures.clear(), compiled.clear(), gc.collect(), memory.release_cache()
+        signature_tables.clear(), compiled.clear(), gc.collect(), memory.release_cache()
         counts = statistics().counts
         return counts[4] + counts[7]  # the bytes in use, in blocks of their own and in the heap
 

@@ -6,7 +6,7 @@ from support import interpreter, running
 from support.running import array, check, fetch, normal
 
 import cudnn_cy as dnn
-from cudnn_cy._compiler.places import dense_strides
+from cudnn_cy._core.shapes import dense_strides
 from cudnn_cy._ir import attention as ir
 from cudnn_cy._ir.leaves import constant
 

@@ -2,18 +2,9 @@
 
 import numpy as np
 import pytest
-from support.emulator import EMULATED, emulate
-from support.running import array, check, execute, interpret
+from support.running import array, check
 
 import cudnn_cy as dnn
-
-
-@pytest.fixture(
-    params=["interpreter", pytest.param("emulator", marks=EMULATED), pytest.param("gpu", marks=pytest.mark.gpu)]
-)
-def run(request):
-    """The interpreter holds float32 as float64, and so would not show an integer that lost digits in it."""
-    return {"interpreter": interpret, "emulator": emulate, "gpu": execute}[request.param]
 
 
 def test_clamp_wraps_a_lone_input(run):

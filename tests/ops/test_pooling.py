@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 from support.namesakes import agree, second_order
-from support.running import FLOATS, array, channels_last, check, interpret, normal, plan
+from support.running import FLOATS, array, channels_last, check, normal, plan
 
 import cudnn_cy as dnn
 
@@ -43,15 +43,10 @@ def test_dilated_max(run, rng, rank, dtype):
     agree(run, lambda f, x: getattr(f, f"max_pool{rank}d")(x, 3, 2, 1, 2, True), x)
 
 
-@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "int32"])
-def test_max_of_integers(rng, dtype):
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "int32", "int64"])
+def test_max_of_integers(run, rng, dtype):
     x = array(rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, (2, 3, 4, 6), endpoint=True), dtype)
-    agree(interpret, lambda f, x: f.max_pool2d(x, 3, 2, 1), x)
-
-
-def test_max_of_int64_is_refused():
-    with pytest.raises(dnn.NotSupportedError, match="input is int64"):
-        dnn.max_pool1d(dnn.Graph().input("x", (1, 2, 3), "int64"), 2)
+    agree(run, lambda f, x: f.max_pool2d(x, 3, 2, 1), x)
 
 
 def test_dilated_average(run, rng):
@@ -119,12 +114,12 @@ def test_second_derivative(run, rng, name):
 
 
 @pytest.mark.planning
-def test_resnet_pools_are_one_fixed_step_each(rng):
+def test_a_pool_takes_the_activation_before_it(rng):
     def net(x, w):
         return dnn.adaptive_avg_pool2d(dnn.max_pool2d(dnn.relu(dnn.conv2d(x, w)), 3, 2, 1), 1)
 
     x, w = (normal(rng, shape, "float16", "channels_last") for shape in ((2, 64, 14, 14), (64, 64, 3, 3)))
-    assert [step.operations for step in plan(net, x, w).steps] == [("conv", "relu"), ("max_pool",), ("avg_pool",)]
+    assert [step.operations for step in plan(net, x, w).steps] == [("conv",), ("relu", "max_pool", "avg_pool")]
 
 
 @pytest.mark.parametrize(

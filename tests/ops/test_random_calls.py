@@ -1,14 +1,11 @@
 """Each family of functions against PyTorch in float64, over seeded random shapes, arguments, layouts and dtypes."""
 
-import numpy as np
 import pytest
-from support.machine import Machine
 from support.namesakes import agree
 from support.random_calls import FAMILIES, random_call
-from support.running import array, check, execute, interpret, normal, trace
+from support.running import array, check, execute, interpret, normal, on_the_cpu, trace
 
 import cudnn_cy as dnn
-from cudnn_cy._ir.graph import Program
 
 
 def assert_agrees(run, name, seeds, slack=1):
@@ -16,13 +13,6 @@ def assert_agrees(run, name, seeds, slack=1):
         call, arrays, gradients = random_call(name, seed)
         print(f"seed {seed}: {[(x.shape, x.dtype) for x in arrays]}")
         agree(run, call, *arrays, gradients=gradients, slack=slack, floor=1)
-
-
-def in_planned_memory(function, *arrays):
-    given, outputs = trace(function, arrays)
-    values = [x.values.astype(np.float64, copy=False) for x in arrays]
-    results = Machine(Program(tuple(given), tuple(outputs)), values).run()
-    return [array(result, output.dtype) for result, output in zip(results, outputs, strict=True)]
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -41,7 +31,7 @@ def test_values_and_gradients_on_the_gpu(name, seed):
 @pytest.mark.planning
 @pytest.mark.parametrize("name", [name for name in FAMILIES if name != "ctc_loss"])
 def test_the_planned_calls_compute_them(name):
-    assert_agrees(in_planned_memory, name, range(4, 8))
+    assert_agrees(on_the_cpu, name, range(4, 8))
 
 
 @pytest.mark.planning
@@ -52,7 +42,7 @@ def test_the_planned_calls_compute_them(name):
 )
 def test_float8_goes_around_the_fixed_function_calls(rng, call):
     x = normal(rng, (2, 4, 4, 4), "float8_e4m3fn")
-    check(in_planned_memory(lambda x: [call(x)], x), interpret(call, x).values, x.dtype)
+    check(on_the_cpu(lambda x: [call(x)], x), interpret(call, x).values, x.dtype)
 
 
 @pytest.mark.parametrize(

@@ -10,11 +10,12 @@ import random
 import numpy as np
 import pytest
 from support import reference
-from support.machine import calls_of
-from support.running import execute, mismatch, normal
+from support.running import calls_of, execute, mismatch, normal
 from support.searching import EFFORT, SEED
 
 import cudnn_cy as dnn
+from cudnn_cy._compiler import compile
+from cudnn_cy._compiler.context import Strategy
 
 WIDTHS = (1, 2, 3, 4, 8, 8, 16, 24, 32, 64, 72, 128)
 # For the sizes of an image, of a filter and of a stride. The second has what engines take shortcuts for.
@@ -66,13 +67,20 @@ def drawn(seed):
 @pytest.mark.gpu
 @pytest.mark.parametrize("work", WORK)
 @pytest.mark.parametrize("number", range(12 * EFFORT))
-def test_every_engine_agrees_with_float64(work, number):
+def test_every_engine_agrees_with_float64(work, number, monkeypatch):
     how, arrays = drawn(f"{work}{number}{SEED}")
     function = functools.partial(WORK[work], Ours, how)
     expected = WORK[work](reference, how, *(x.values for x in arrays))
-    (call,) = [call for call in calls_of(function, arrays, target=None) if any("conv" in o for o in call.operations)]
-    faults = {}
-    for engine in [None, *sorted({rival.index for rival in call.choice.rivals()})]:
-        with dnn.options(engine=engine):
-            faults[engine] = mismatch(execute(function, *arrays), expected, arrays[0].dtype)
+    usual = compile.usual_strategy
+    monkeypatch.setenv("CUDNN_CY_CACHE_DIR", "off")
+    monkeypatch.setattr(compile, "usual_strategy", lambda program: usual(program)._replace(compiled_epilogues=True))
+    calls = calls_of(function, arrays, target=None, strategy=Strategy(compiled_epilogues=True))
+    faults = {None: mismatch(execute(function, *arrays), expected, arrays[0].dtype)}
+    for choice in [call.choice for call in calls if call.kind == "backend"]:
+        first = choice.built
+        for rival in {rival.index: rival for rival in reversed(choice.rivals())}.values():
+            if built := choice.attempt(rival):
+                choice.adopt(built)  # the next plan finds this choice in the cache
+                faults[rival.index] = mismatch(execute(function, *arrays), expected, arrays[0].dtype)
+        choice.adopt(first)
     assert not any(faults.values()), (how, [x.spec() for x in arrays], faults)

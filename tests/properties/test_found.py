@@ -3,16 +3,13 @@
 import numpy as np
 import pytest
 from support import reference
-from support.machine import calls_of
 from support.project import apart
-from support.running import array, channels_last, check, execute, interpret, mismatch, normal, plan
+from support.running import array, calls_of, channels_last, check, execute, interpret, mismatch, normal, plan
 
 import cudnn_cy as dnn
+from cudnn_cy._compiler.context import Strategy
 
-
-@pytest.fixture(params=["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])
-def run(request):
-    return interpret if request.param == "interpreter" else execute
+FUSING = Strategy(compiled_epilogues=True)  # which autotune tries
 
 
 @pytest.fixture
@@ -184,8 +181,9 @@ def test_a_convolution_to_one_pixel_with_the_channels_first(run, rng, size, padd
 @pytest.mark.planning
 @ONE_PIXEL
 def test_no_fusion_engine_gets_that_convolution(rng, size, padding):
-    steps = plan(*one_pixel(rng, size, padding, dnn.sigmoid)).steps
-    assert [step.engine_kind for step in steps if "conv" in step.operations] == ["specialized precompiled"]
+    function, *arrays = one_pixel(rng, size, padding, dnn.sigmoid)
+    (call,) = [call for call in calls_of(function, arrays, strategy=FUSING) if "conv" in call.operations]
+    assert "precompiled" in call.engine_kind
 
 
 @pytest.mark.parametrize("dtype", ["float8_e4m3fn", "int8", "float16"])
@@ -221,7 +219,7 @@ def test_a_scaled_addend_after_an_exact_convolution(run, rng):
 @pytest.mark.planning
 def test_the_exact_fusion_engine_gets_no_image_to_read(rng):
     def kinds(function, *arrays):
-        return [step.engine_kind for step in plan(function, *arrays).steps if "conv" in step.operations]
+        return [call.engine_kind for call in calls_of(function, arrays, strategy=FUSING) if "conv" in call.operations]
 
     function, x, w, skip = scaled_addend(rng)
     assert "precompiled" in kinds(function, x, w, skip)[0]
@@ -272,9 +270,10 @@ def test_a_choice_after_a_product_with_a_vector(run, rng, rows, columns):
 def test_writing_its_kernel_does_not_end_the_process(rows, columns):
     """Without a GPU, cuDNN gets as far as loading the kernel."""
     function, *arrays = clamped_vector(np.random.default_rng(0), rows, columns)
-    (call,) = calls_of(function, arrays)
+    call, *_ = calls_of(function, arrays, strategy=FUSING)
     assert call.operations[0] == "matmul"
-    for candidate in {candidate.index: candidate for candidate in call.choice.rivals()}.values():
+    rivals = call.choice.rivals() if call.kind == "backend" else []
+    for candidate in {candidate.index: candidate for candidate in rivals}.values():
         call.choice.attempt(candidate)
 
 
@@ -296,7 +295,8 @@ def sum_of_multiples(rng, name):
 @pytest.mark.parametrize("name", SUMS)
 @apart()
 def test_a_sum_of_two_multiples_of_a_product_does_not_end_the_process(name):
-    first, *others = plan(*sum_of_multiples(np.random.default_rng(0), name)).steps
+    function, *arrays = sum_of_multiples(np.random.default_rng(0), name)
+    first, *others = calls_of(function, arrays, strategy=FUSING)
     assert first.operations[0] == "matmul"
     assert any("add" in step.operations for step in others)
 
@@ -331,8 +331,6 @@ def test_that_result_has_another_step(rng, kind):
 
 
 def mish_gradient(rng):
-    """Its casts to float32 are of values that the step holds in float32 already."""
-
     def mish(x, w, bias):
         y = dnn.linear(x, w, bias)
         return y * dnn.tanh(dnn.softplus(y))
@@ -343,8 +341,10 @@ def mish_gradient(rng):
 
 @pytest.mark.planning
 def test_no_step_has_a_cast_that_converts_nothing(rng):
-    function, *arrays = mish_gradient(rng)
-    calls = [call for call in calls_of(function, arrays) if call.kind == "backend"]
+    """The step holds its values in float32 already."""
+    _, x, w, *_ = product(rng, "conv2d")
+    calls = calls_of(lambda x, w: dnn.sigmoid(dnn.conv2d(x, w).float() * 2).half(), [x, w], strategy=FUSING)
+    calls = [call for call in calls if call.kind == "backend"]
     pointwise = [operation for call in calls for operation in call.choice.graph if operation.get("pw_descriptor")]
     assert pointwise
     for operation in pointwise:
@@ -385,7 +385,7 @@ def test_a_batch_of_single_pixels(run, rng, dtype, image, activation):
 @PIXELS
 def test_they_stay_fused_and_have_their_channels_last(rng, image):
     function, *arrays = gate(rng, "float16", image, dnn.sigmoid)
-    (call,) = calls_of(function, arrays)
+    (call,) = calls_of(function, arrays, strategy=FUSING)
     assert [call.choice.graph[0].get(name).get("strides")[-1] for name in "xwy"] == [32, 32, 16]
 
 

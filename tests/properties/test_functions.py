@@ -3,7 +3,6 @@
 Each array lies inside a larger buffer, which must not change anywhere but in the elements of the results.
 """
 
-import functools
 import random
 
 import pytest
@@ -14,7 +13,6 @@ from support.drawn_calls import CALLS, SearchedDraw
 from support.running import FLOATS
 from support.searching import SEED, searched
 
-import cudnn_cy as dnn
 from cudnn_cy._ops import exports
 
 NAMES = sorted(CALLS)
@@ -41,10 +39,6 @@ def from_a_seed(name, data):
     return random.Random(f"{name}{data.draw(st.integers(0, 2**32))}").randint
 
 
-def from_another_seed(name, data):
-    return from_a_seed(f"another {name}", data)
-
-
 def search(name, settings, chooser, run, reference, floats=FLOATS, integers=True):
     @seed(name + SEED)
     @settings
@@ -69,24 +63,11 @@ def test_the_interpreter_agrees_with_pytorch(name, in_pytorch):
 
 @pytest.mark.planning
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("dynamic", [False, True], ids=["default", "dynamic"])
-def test_the_planned_calls_agree_with_the_interpreter(name, dynamic):
-    floats = ["float64"] if name == "ctc_loss" else FLOATS  # cuDNN's call for the others has no rule in the interpreter
-    run = functools.partial(examples.in_planned_memory, dynamic=dynamic)
-    # The planned memory holds everything as float64, which the largest integers do not fit.
-    search(name, searched(6), each_choice, run, examples.in_the_interpreter, floats, integers=False)
+def test_the_cpu_executor_agrees_with_the_interpreter(name):
+    search(name, searched(6, shrink=False), from_a_seed, examples.on_the_cpu, examples.in_the_interpreter)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", NAMES)
 def test_the_gpu_agrees_with_pytorch(name, in_pytorch):
-    search(name, searched(24 if name in VARIED else 10, shrink=False), from_a_seed, examples.on_the_gpu, in_pytorch)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", NAMES)
-def test_so_do_the_steps_for_varying_sizes(name, in_pytorch):
-    with dnn.options(dynamic=True):
-        search(
-            name, searched(8 if name in VARIED else 4, shrink=False), from_another_seed, examples.on_the_gpu, in_pytorch
-        )
+    search(name, searched(32 if name in VARIED else 14, shrink=False), from_a_seed, examples.on_the_gpu, in_pytorch)

@@ -12,7 +12,7 @@ import pytest
 import cudnn_cy as dnn
 from cudnn_cy._core import driver
 from cudnn_cy._runtime.handles import handle_count
-from cudnn_cy._tracing import cache, operation, static, update
+from cudnn_cy._tracing import operation, signature_tables, static, update
 
 pytestmark = pytest.mark.gpu
 
@@ -144,7 +144,7 @@ def test_a_replay_reads_its_inputs_anew():
     x, w = random(16, 16) / 4, random(16, 16, seed=1) / 4
     live = dnn.asarray(x)
     replay = dnn.fuse(lambda x, w, s: (x @ w) @ w * s).compile(x, w, 1.0).capture(live, dnn.asarray(w), 2.0)
-    cache.clear()
+    signature_tables.clear()
     gc.collect()
     close(replay(), x @ w @ w * 2)
     live += 1
@@ -171,15 +171,15 @@ def test_a_cached_call_runs_no_python(library):
 
 
 def test_one_bound_holds_for_all_functions():
-    former = cache.set_limit(4)
+    former = signature_tables.set_limit(4)
     try:
         for size in range(1, 7):
             x = random(size)
             close(dnn.relu(x), np.maximum(x, 0))
             close(dnn.add(x, x), 2 * x)
-            assert cache.size() <= 4
+            assert signature_tables.size() <= 4
     finally:
-        cache.set_limit(former)
+        signature_tables.set_limit(former)
 
 
 def test_each_object_has_its_own_method_and_may_die():

@@ -168,7 +168,7 @@ def test_the_stream_option_is_ordered_both_ways():
 
 def test_a_first_call_under_the_callers_capture_outlives_the_caches():
     torch = pytest.importorskip("torch")
-    from cudnn_cy._tracing import cache
+    from cudnn_cy._tracing import signature_tables
 
     x, w = (torch.from_numpy(a).cuda() for a in random((2, 8, 7, 7), (8, 8, 3, 3)))
     function = dnn.fuse(lambda x, w: dnn.conv2d(dnn.relu(dnn.conv2d(x, w)), w))
@@ -176,7 +176,7 @@ def test_a_first_call_under_the_callers_capture_outlives_the_caches():
     with torch.cuda.graph(graph):
         y = function(x, w)
     del function
-    cache.clear()
+    signature_tables.clear()
     x.mul_(0.1)
     graph.replay()
     hx, hw = x.cpu().numpy(), w.cpu().numpy()

@@ -8,11 +8,13 @@ import math
 import operator
 
 import numpy as np
-from support import emulator, interpreter
+from support import interpreter
+from support.cpu.executor import allocate
+from support.cpu.libraries import numbers
 from support.running import FLOATS, array
 
 import cudnn_cy as dnn
-from cudnn_cy._compiler.pipeline import Overlap
+from cudnn_cy._compiler.planning import Overlap
 from cudnn_cy._core import dtypes, host
 from cudnn_cy._ir import leaves
 from cudnn_cy._ir.graph import Program, ancestors
@@ -69,7 +71,7 @@ class ExactGraph:
         start = is_odd * self.pick([0, 1, 2]) + sum(
             max(n - 1, 0) * -min(s, 0) for n, s in zip(shape, strides, strict=True)
         )
-        self.memory.append(emulator.allocate((span + 3) * width))
+        self.memory.append(allocate((span + 3) * width))
         self.memory[-1][:] = self._storage([span + 3], dtype).view(np.uint8)
         strides = [stride * width for stride in strides]
         return self._bind(np.ndarray(shape, host.storage_dtype(dtype), self.memory[-1], start * width, strides), dtype)
@@ -102,7 +104,7 @@ class ExactGraph:
     def _bind(self, view, dtype):
         tensor = self.trace.input(view.shape, dtype, "")
         self.arrays.append(view)
-        self.known[tensor.value] = emulator.numbers(view, dtype)
+        self.known[tensor.value] = numbers(view, dtype)
         return tensor
 
     def _storage(self, shape, dtype):

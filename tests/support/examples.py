@@ -4,13 +4,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from support import interpreter, random_elementwise, random_layers, random_shapes  # noqa: F401
+from support.cpu.executor import Executor, allocate
 from support.drawn_calls import CALLS, Call, recorder
 from support.guarded import Guarded, Placed
-from support.machine import Machine, schedule
 from support.running import FLOATS, Array
 
 import cudnn_cy as dnn
-from cudnn_cy._compiler import link, pipeline
+from cudnn_cy._compiler.planning import Layout
 from cudnn_cy._compiler.policy import Policy
 from cudnn_cy._tracing import nests
 from cudnn_cy._tracing.recording import normal_strides
@@ -126,31 +126,18 @@ def in_the_interpreter(example):
     return run
 
 
-class _PlacedMachine(Machine):
-    """For arrays of any alignment, and for many runs of one plan."""
-
-    def __init__(self, program, arrays, policy):
-        layouts = [pipeline.Layout(normal_strides(x.shape, x.strides), x.alignment) for x in arrays]
-        program, self.scheduled = schedule(program, layouts, policy)
-        self.linker, self.same_as = link.Linker(program, self.scheduled.calls, self.scheduled.homes), {}
-
-    def run_on(self, arrays):
-        self.arrays, self.memory, self.arena = arrays, {}, np.full(self.linker.arena, np.nan)
-        self.run()
-
-
-def in_planned_memory(example, dynamic=False):
-    machine = _PlacedMachine(example.program(), example.arrays, Policy(dynamic=dynamic))
+def on_the_cpu(example):
+    layouts = [Layout(normal_strides(x.shape, x.strides), x.alignment) for x in example.arrays]
+    executor = Executor(example.program(), layouts)
 
     def run(contents):
-        arrays = {x: replace(x, values=contents[x]) for x in example.arrays}
-        guards = {x: -165.0 if x.is_written else np.nan for x in arrays}
-        buffers = {x: placed.buffer(guards[x]) for x, placed in arrays.items()}
-        machine.run_on([x.within(buffer) for x, buffer in buffers.items()])
-        found = {x: x.within(buffer).copy() for x, buffer in buffers.items()}
-        for x, placed in arrays.items():
-            allowed = replace(x, values=found[x]) if x.is_written else placed
-            assert np.array_equal(buffers[x], allowed.buffer(guards[x]), equal_nan=True), f"a stray write around {x}"
-        return [Array(found[x], x.dtype) for x in example.written]
+        arrays = [replace(x, values=contents[x]) for x in example.arrays]
+        before = [x.guarded_bytes() for x in arrays]
+        memory = [allocate(block.size) for block in before]
+        for block, content in zip(memory, before, strict=True):
+            block[:] = content
+        executor.run([x.elements(block) for x, block in zip(arrays, memory, strict=True)], memory)
+        found = dict(zip(example.arrays, map(Placed.checked, arrays, before, memory), strict=True))
+        return [found[x] for x in example.written]
 
     return run

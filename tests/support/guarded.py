@@ -48,16 +48,30 @@ class Placed(Array):
         strides = [stride * buffer.itemsize for stride in self.strides]
         return np.ndarray(self.shape, buffer.dtype, buffer, self._bounds()[0] * buffer.itemsize, strides)
 
-    def buffer(self, fill, dtype=np.float64):
-        """Its values, and `fill` everywhere else."""
-        buffer = np.full(self._bounds()[1], fill, dtype)
-        self.within(buffer)[...] = self.values
-        return buffer
+    def elements(self, memory):
+        return self.within(memory.view(host.storage_dtype(self.dtype)))
+
+    def guarded_bytes(self):
+        memory = np.full(self._bounds()[1] * self.width, AROUND_WRITTEN if self.is_written else AROUND_READ, np.uint8)
+        self.elements(memory)[...] = host.convert(np.asarray(self.values), None, self.dtype)
+        return memory
+
+    def checked(self, before, after):
+        """The values in `after`. Only the bytes of its elements may have changed, and only if it is written."""
+        elements, allowed = self.elements(after).copy(), before.copy()
+        if self.is_written:
+            self.elements(allowed)[...] = elements
+        changed = np.flatnonzero(after != allowed) - self._bounds()[0] * self.width
+        assert not changed.size, f"{changed.size} stray bytes were written at {changed[:8]} from the start of {self}"
+        assert self.dtype != "bool" or (elements.view(np.uint8) < 2).all(), f"{self} holds bytes other than 0 and 1"
+        values = elements if elements.dtype.name == self.dtype else host.decode(elements, self.dtype)
+        return Array(values.astype(interpreter.carrier(self.dtype)), self.dtype)
 
     def holding(self, values):
         """With other values. Elements that share memory get the last of theirs."""
-        other = replace(self, values=values)
-        return replace(self, values=other.within(other.buffer(0, values.dtype)).copy())
+        shared = self.within(np.zeros(self._bounds()[1], values.dtype))
+        shared[...] = values
+        return replace(self, values=shared.copy())
 
 
 class _Tensor(ctypes.Structure):
@@ -88,9 +102,7 @@ class Guarded:
     """A Placed on the GPU, as a DLPack array."""
 
     def __init__(self, x):
-        self.x, self.storage = x, host.storage_dtype(x.dtype)
-        self.before = np.full(x._bounds()[1] * x.width, AROUND_WRITTEN if x.is_written else AROUND_READ, np.uint8)
-        x.within(self.before.view(self.storage))[...] = host.convert(np.asarray(x.values), None, x.dtype)
+        self.x, self.before = x, x.guarded_bytes()
         self.memory = dnn.asarray(self.before)
         shape, strides = ((ctypes.c_int64 * len(x.shape))(*each) for each in (x.shape, x.strides))
         layout = (len(x.shape), *divmod(dtypes.code(x.dtype), 256), 1, shape, strides, x._bounds()[0] * x.width)
@@ -103,13 +115,4 @@ class Guarded:
         return _CUDA, self.memory.device
 
     def fetch(self):
-        """The values now. No byte may have changed but those of its elements, and these only if it is written."""
-        x, after = self.x, self.memory.numpy()
-        elements, allowed = x.within(after.view(self.storage)).copy(), self.before.copy()
-        if x.is_written:
-            x.within(allowed.view(self.storage))[...] = elements
-        changed = np.flatnonzero(after != allowed) - x._bounds()[0] * x.width
-        assert not changed.size, f"{changed.size} stray bytes were written at {changed[:8]} from the start of {x}"
-        assert x.dtype != "bool" or (elements.view(np.uint8) < 2).all(), f"{x} holds bytes other than 0 and 1"
-        values = elements if self.storage.name == x.dtype else host.decode(elements, x.dtype)
-        return Array(values.astype(interpreter.carrier(x.dtype)), x.dtype)
+        return self.x.checked(self.before, self.memory.numpy())

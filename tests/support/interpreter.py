@@ -1,4 +1,4 @@
-"""Evaluates the IR in NumPy, with no help from the compiler.
+"""The oracle for the IR: what each primitive means, in NumPy and with no code of the product.
 
 Floats of every width are carried as float64 and never rounded, except that a cast to an integer or fp8 type rounds and
 saturates. Integers and booleans keep their own types.
@@ -133,7 +133,28 @@ REDUCTIONS = {
     "abs_max": lambda x, **where: np.max(np.abs(x), **where),
     "norm1": lambda x, **where: np.sum(np.abs(x), **where),
     "norm2": lambda x, **where: np.sqrt(np.sum(np.square(x), **where)),
+    "argmax": lambda x, axis, keepdims: _position(np.argmax, x, axis),
+    "argmin": lambda x, axis, keepdims: _position(np.argmin, x, axis),
 }
+
+
+def _position(search, x, axes):
+    rows = np.moveaxis(x, axes, range(-len(axes), 0))
+    return np.expand_dims(
+        search(rows.reshape(*rows.shape[: -len(axes)], math.prod(rows.shape[-len(axes) :])), -1), axes
+    )
+
+
+@rule("gather")
+def _(x, positions, axis):
+    return np.take_along_axis(x, np.where((positions >= 0) & (positions < x.shape[axis]), positions, -1), axis)
+
+
+@rule("resample")
+def _(x, axis, positions, weights):
+    positions = np.array(positions)
+    terms = np.moveaxis(x, axis, -1)[..., positions] * (1 if weights is None else np.array(weights))
+    return np.moveaxis(np.where(positions >= 0, terms, 0).sum(-2), -1, axis)
 
 
 def _index(starts, shape, steps):
@@ -177,6 +198,7 @@ def _(x, dy, geometry, shape, dtype):
 
 
 RULES.update(
+    iota=lambda shape, dtype: np.arange(math.prod(shape)).reshape(shape),
     literal=lambda value, dtype, weak: value,
     reshape=lambda x, shape: x.reshape(shape),
     permute=lambda x, order: x.transpose(order),

@@ -1,14 +1,11 @@
 """Interpreter rules for softmax, pooling, dropout, the sampler and the CTC loss."""
 
+import hashlib
 import itertools
 
 import numpy as np
 from support import reference
-from support.interpreter import evaluate, rule
-
-from cudnn_cy._compiler.lowering.random import hashed, keys
-from cudnn_cy._ir import ctc
-from cudnn_cy._ir.leaves import input_array
+from support.interpreter import RULES, rule
 
 
 @rule("softmax")
@@ -30,25 +27,50 @@ def _(shape, p):
 
 @rule("seeded_dropout")
 def _(shape, p, seed):
-    size = int(np.prod(shape))
-    return evaluate([hashed(*keys(seed, size), p)], {})[0].ravel()[:size].reshape(shape)
+    """Programs that were stored with a seed count on this very mask."""
+    size, prime = int(np.prod(shape)), 2**31 - 1
+
+    def keys(name, count):
+        return np.frombuffer(hashlib.shake_128(f"{name} {seed}".encode()).digest(4 * count), "<u4").astype(np.int64)
+
+    row, column = np.divmod(np.arange(size), 4096)
+    rows, columns = keys("rows", row[-1] + 1)[row], keys("columns", min(size, 4096))[column]
+    mixed = (((rows + columns) % prime) ** 2 + rows) % prime
+    return ((mixed**2 + columns) % prime >= round(p * prime)).reshape(shape)
 
 
 def _each_window(windows, extent):
     """The index of each result, and those of its window's elements within the array."""
     for at in np.ndindex(windows.counts):
-        axes = [[p for p in windows.positions(axis)[i] if 0 <= p < extent[axis]] for axis, i in enumerate(at)]
+        axes = [
+            [p for p in range(i * stride - padding, length, dilation)[:size] if p >= 0]
+            for i, length, size, stride, padding, dilation, _ in zip(at, extent, *windows, strict=True)
+        ]
         yield (..., *at), (..., *map(list, zip(*itertools.product(*axes), strict=True)))
 
 
 @rule("pool")
-@rule("finite_max_pool")
 def _(x, windows, mode, padded):
-    y = np.empty(x.shape[:2] + windows.counts)
+    y = np.empty(x.shape[:2] + windows.counts, x.dtype)
     for at, members in _each_window(windows, x.shape[2:]):
         count = np.prod(windows.size) if padded else len(members[1])
         y[at] = x[members].max(-1) if mode == "max_pool" else x[members].sum(-1) / count
     return y
+
+
+def _winners(members):
+    """The first of equal maxima, but the last NaN."""
+    return np.where(
+        np.isnan(members).any(-1), members.shape[-1] - 1 - members[..., ::-1].argmax(-1), members.argmax(-1)
+    )
+
+
+@rule("max_pool_positions")
+def _(x, y, windows):
+    positions = np.empty(y.shape, np.int64)
+    for at, members in _each_window(windows, x.shape[2:]):
+        positions[at] = np.ravel_multi_index(members[1:], x.shape[2:])[_winners(x[members])]
+    return positions
 
 
 @rule("pool_backward")
@@ -57,7 +79,7 @@ def _(dy, *forward, shape, windows, mode, padded):
     for at, members in _each_window(windows, shape[2:]):
         count = len(members[1])
         if forward:
-            dx[members] += dy[at][..., None] * (forward[0][members].argmax(-1)[..., None] == np.arange(count))
+            dx[members] += np.where(_winners(forward[0][members])[..., None] == np.arange(count), dy[at][..., None], 0)
         else:
             dx[members] += dy[at][..., None] / (np.prod(windows.size) if padded else count)
     return dx
@@ -89,7 +111,38 @@ def _(x, grid, dy):
     return np.einsum("ncij,nijh,nijw->nchw", dy, rows, columns), np.stack(slopes, -1)
 
 
+def _reached(emissions, path):
+    """The log probability of each state of `path` after each frame."""
+    may_skip, rows = path[2:] != path[:-2], [np.where(np.arange(len(path)) == 0, 0.0, -np.inf)]
+    for emission in emissions:
+        reach = rows[-1].copy()
+        reach[1:] = np.logaddexp(reach[1:], rows[-1][:-1])
+        reach[2:] = np.logaddexp(reach[2:], np.where(may_skip, rows[-1][:-2], -np.inf))
+        rows.append(reach)
+        reach += emission
+    return np.array(rows)
+
+
 @rule("ctc_loss")
-def _(*arrays, blank, zero_infinity):
-    inputs = [input_array(array.shape, "float64") for array in arrays]
-    return tuple(evaluate(ctc.composed(*inputs, blank), dict(zip(inputs, arrays, strict=True))))
+def _(x, labels, input_lengths, label_lengths, blank, zero_infinity=False):
+    losses, gradient = np.empty((x.shape[1], 1)), np.exp(x)
+    for n, (frames, count) in enumerate(
+        zip(input_lengths.ravel().astype(int), label_lengths.ravel().astype(int), strict=True)
+    ):
+        path = np.full(2 * count + 1, blank)
+        path[1::2] = labels[n, :count]
+        emissions = x[:frames, n, path]
+        alpha, beta = _reached(emissions, path), _reached(emissions[::-1, ::-1], path[::-1])[:0:-1, ::-1]
+        losses[n] = -np.logaddexp.reduce(alpha[-1, -2:])
+        occupancy = np.where(emissions == -np.inf, 0, np.exp(alpha[1:] + beta - emissions + losses[n]))
+        np.subtract.at(gradient[:frames, n], (slice(None), path), occupancy)
+    return losses, gradient
+
+
+@rule("packed_ctc_loss")
+def _(scores, labels, label_lengths, input_lengths, longest):
+    ends = np.cumsum(label_lengths)
+    rows = np.array(
+        [np.resize(labels.ravel()[end - n : end], longest) for end, n in zip(ends, label_lengths.ravel(), strict=True)]
+    )
+    return RULES["ctc_loss"](reference.log_softmax(scores, 2), rows, input_lengths, label_lengths, 0)

@@ -30,24 +30,6 @@ def _affine(x, scale, shift):
     return x * scale + shift
 
 
-@rule("sign_bits")
-def _sign_bits(y):
-    return np.packbits(np.moveaxis(y, 1, -1).ravel() > 0, bitorder="little")
-
-
-@rule("norm_relu")
-def _norm_relu(*operands, mode, axes, eps):
-    operands, addend = (operands[:-1], operands[-1]) if "add" in mode else (operands, 0)
-    y, *statistics = _norm(*operands, mode="batch_norm", axes=axes, eps=eps)
-    return np.maximum(y + addend, 0), *statistics, _sign_bits(y + addend)
-
-
-@rule("norm_relu_backward")
-def _norm_relu_backward(dy, y, bits, *others, mode, axes):
-    passed = dy * np.moveaxis(np.unpackbits(bits, bitorder="little").reshape(np.moveaxis(y, 1, -1).shape), -1, 1)
-    return passed, *_norm_backward(passed, *others, "batch_norm_backward", axes)
-
-
 def _window_sums(x, before, after):
     return np.stack([x[:, max(c - before, 0) : c + after + 1].sum(1) for c in range(x.shape[1])], 1)
 

@@ -1,13 +1,20 @@
-"""Runs a function of the public API on the GPU or in the interpreter, so that one test serves both."""
+"""Runs a function of the public API on the GPU, on the CPU or in the interpreter, so that one test serves all."""
 
 from dataclasses import dataclass
 
 import numpy as np
 from support import interpreter
+from support.cpu.executor import Executor, allocate, layout_of
+from support.cpu.libraries import rounded
 from support.tolerance import TOLERANCES
 
 import cudnn_cy as dnn
+from cudnn_cy._compiler.planning import Layout
+from cudnn_cy._compiler.policy import Policy
 from cudnn_cy._core import host
+from cudnn_cy._ir.graph import Program
+from cudnn_cy._tracing import nests
+from cudnn_cy._tracing.signature import SETTINGS
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 
@@ -83,6 +90,30 @@ def fetch(result):
 def execute(function, *arrays):
     """As `interpret`, on the GPU."""
     return _each(fetch, dnn.fuse(function)(*(x.on_gpu() for x in arrays)))
+
+
+def _program(function, arrays):
+    inputs, results = trace(function, arrays)
+    return Program(tuple(inputs), tuple(nests.leaves(results))), results
+
+
+def on_the_cpu(function, *arrays, strategy=None):
+    """As `execute`, with the plan for an H100 run by the CPU executor."""
+    program, results = _program(function, arrays)
+    stored = [rounded(x.values, x.dtype) for x in arrays]
+    memory, views = [allocate(x.nbytes) for x in stored], []
+    for block, x, given in zip(memory, stored, arrays, strict=True):
+        order = sorted(range(x.ndim), key=lambda axis: -abs(given.values.strides[axis]))
+        views.append(block.view(x.dtype).reshape(x.transpose(order).shape).transpose(np.argsort(order)))
+        views[-1][...] = x
+    executor = Executor(program, list(map(layout_of, views)), SETTINGS.get().policy, strategy=strategy)
+    outputs = iter(executor.run(views, memory))
+    return _each(lambda y: Array(next(outputs), y.dtype), results)
+
+
+def calls_of(function, arrays, target="h100", strategy=None, **options):
+    layouts = [Layout(x.spec().strides) for x in arrays]
+    return Executor(_program(function, arrays)[0], layouts, Policy(**options), strategy=strategy, target=target).calls
 
 
 def plan(function, *arrays):

@@ -36,6 +36,9 @@ def everything(x, recurrent):
         dnn.ctc_loss(dnn.log_softmax(rows, 2), dnn.constant(np.array([[1, 2], [3, 3]])), (5, 5), (2, 2)),
         recurrent(rows)[0],
         dnn.dropout(x, seed=1) * 0,
+        dnn.interpolate(x, (4, 9), mode="bilinear"),
+        dnn.cross_entropy(x, x.argmax(1)),
+        dnn.max_pool2d(x, 2, return_indices=True)[1].float(),
     ]
 
 

@@ -1,4 +1,4 @@
-"""A few programs that reach every family of cuDNN's engines. As a script, it checks them on the GPU."""
+"""A few programs that reach cuDNN's engines, cuBLASLt and generated kernels. As a script, it checks them on the GPU."""
 
 from concurrent.futures import ThreadPoolExecutor
 

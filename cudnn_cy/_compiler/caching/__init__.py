@@ -1,0 +1,1 @@
+"""What is slow to make is kept in the process and on disk."""

@@ -1,0 +1,1 @@
+"""`verify=True`: compares the steps of a plan with float64."""

@@ -1,0 +1,1 @@
+"""Steps that run on cuDNN: how graphs are described, how an engine is chosen, and one lowering for each family."""

@@ -1,0 +1,142 @@
+"""Attention on the fused engines, where they are known to be right."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from cudnn_cy import bindings as b
+from cudnn_cy._compiler import places
+from cudnn_cy._compiler.context import Refused
+from cudnn_cy._compiler.cudnn import engines
+from cudnn_cy._compiler.cudnn.attention_graphs import AttentionBuilder, Inputs
+from cudnn_cy._compiler.cudnn.calls import add_backend
+from cudnn_cy._compiler.lowering import Lowering
+from cudnn_cy._compiler.places import FULL_ALIGNMENT, Kind, Place
+from cudnn_cy._ir import attention as ir
+from cudnn_cy._ir.graph import Node, Shape, Value
+from cudnn_cy._ir.leaves import constant
+
+VECTOR = 8  # half-precision elements in the 16 bytes that the kernels load at once
+
+
+def _check_limits(lowering: Lowering, x: ir.Operands, settings: ir.Settings, backward: bool) -> None:
+    """Refuses what is beyond the fused engines, although cuDNN may accept it."""
+    version, major = b.get_version(), lowering.target.capability[0]
+    batch, heads, queries, keys = x.scores_shape
+    features = (x.q.shape[3], x.v.shape[3])
+    widest = 256 if major == 9 or (not backward and version >= 91002) else 128
+    is_plain = settings.left is None and not settings.right and x.bias is None and not settings.dropout
+    limits = {
+        "the fused engines need an Ampere GPU or later": major < 8,
+        f"the fused engines take multiples of 8 features up to {widest}": any(n % 8 or n > widest for n in features),
+        "the fused engines take at most 65535 batch entries and heads": max(batch, heads) > 65535,
+        "the fused engines give NaN unless the scale is positive": not settings.scale >= 2.0**-100,
+        "the fused engines need more than one key": keys == 1,
+        "the fused engines take no window with more queries than keys": settings.left is not None and queries > keys,
+        "a window's positions are counted in float32": settings.left is not None and queries + keys > 2**24,
+        "the fused engines take no causal mask on a single query with grouped heads": queries == 1
+        and settings.right is not None
+        and min(x.k.shape[1], x.v.shape[1]) < heads,
+        "before cuDNN 9.10.2 only plain and causal attention on whole tiles is reliable": version < 91002
+        and (not is_plain or queries % 64 or keys % 128),
+    }
+    for reason, applies in limits.items():
+        if applies:
+            raise Refused(reason)
+
+
+def is_readable(place: Place) -> bool:
+    """Nothing in cuDNN checks that every row starts on a multiple of 16 bytes."""
+    outer = [place.strides[axis] for axis in place.moving_axes if axis != 3]
+    aligned = place.alignment == FULL_ALIGNMENT and not any(stride % VECTOR for stride in outer)
+    plain = not place.buffer.on_host and not place.is_broadcast and place.descends(place.order)
+    return aligned and plain and place.strides[3] == 1
+
+
+def _readable(lowering: Lowering, value: Value) -> Place:
+    place = lowering.places[value]
+    return place if is_readable(place) else lowering.dense(place)
+
+
+def _bias(lowering: Lowering, bias: Value, rows: int, keys: int) -> Place:
+    """With at least `rows` rows, which are aligned, and otherwise without the broadcasting that its strides hold."""
+    place = lowering.places[bias].compact()
+    shape = (*place.shape[:2], max(place.shape[2], rows), keys)
+    if is_readable(place := place.broadcast(shape)):
+        return place
+    kind: Kind = "constant" if place.buffer.constant else "temporary"
+    padded = places.new_place(kind, (*shape[:3], keys + -keys % VECTOR), bias.dtype)
+    lowering.copy(places.number(0, bias.dtype), padded.slice((0, 0, 0, keys), (*shape[:3], -keys % VECTOR), (1,) * 4))
+    lowering.copy(place, inside := padded.slice((0,) * 4, shape, (1,) * 4))
+    return inside
+
+
+def _inputs(lowering: Lowering, x: ir.Operands, bias_rows: int = 1) -> Inputs:
+    q, k, v = (_readable(lowering, value) for value in (x.q, x.k, x.v))
+    bias = _bias(lowering, x.bias, bias_rows, x.k.shape[2]) if x.bias else None
+    return Inputs(q, k, v, bias, lowering.dense(lowering.places[x.draw]) if x.draw else None)
+
+
+def lower(lowering: Lowering, node: Node) -> None:
+    settings = node.params["settings"]
+    x, backward = ir.Operands.of(node.inputs, settings), node.op is ir.ATTENTION_BACKWARD
+    _check_limits(lowering, x, settings, backward)
+    lowering.check_errata([node])
+    if x.draw is not None:  # an unfused step in the other direction must be able to get the same mask
+        kept = places.new_place("temporary", x.scores_shape, "float32")
+        _mask_builder(lowering, lowering.places[x.draw], kept, settings.dropout)
+    return _backward(lowering, node) if backward else _forward(lowering, node)
+
+
+def _forward(lowering: Lowering, node: Node) -> None:
+    settings, (y, log_sum_exp) = node.params["settings"], node.outputs
+    inputs = _inputs(lowering, ir.Operands.of(node.inputs, settings))
+    results = {value: lowering.places[value] for value in node.outputs if value is y or value in lowering.needed}
+    builder = AttentionBuilder(inputs, settings)
+    builder.forward(results[y], results.get(log_sum_exp))
+    add_backend(lowering, [node], builder, results)
+
+
+def _backward(lowering: Lowering, node: Node) -> None:
+    settings, (y, log_sum_exp, dy) = node.params["settings"], node.inputs[-3:]
+    x = ir.Operands.of(node.inputs, settings)
+    inputs = _inputs(lowering, x, bias_rows=x.q.shape[2])  # the gradient misreads one row that serves all queries
+    results = {y: lowering.places[y] for number, y in enumerate(node.outputs) if number < 3 or y in lowering.needed}
+    if len(results) > 3 and x.k.shape[2] % VECTOR:
+        raise Refused("the rows of the mask's gradient would not be aligned")
+    saved = [_readable(lowering, y), lowering.dense(lowering.places[log_sum_exp]), _readable(lowering, dy)]
+    if b.get_version() < 91900 and saved[0].strides != saved[2].strides:  # some releases read dy with the strides of y
+        saved[0], saved[2] = (lowering.dense(place, saved[0].order) for place in saved[::2])
+    builder = AttentionBuilder(inputs, settings)
+    builder.backward(saved, list(results.values()), _lengths(x.scores_shape), lowering.policy.deterministic)
+    add_backend(lowering, [node], builder, results)
+
+
+def _lengths(scores: Shape) -> Sequence[Place]:
+    """The gradient may count the keys that fill up its last tile, and give NaN. Stating the lengths prevents that."""
+    batch, _, queries, keys = scores
+    if keys % 128 == 0 or (keys % 64 and b.get_version() > 91500):
+        return []
+    return [places.of_leaf(constant(np.full((batch, 1, 1, 1), size, np.int32)).node) for size in (queries, keys)]
+
+
+def _mask_builder(lowering: Lowering, draw: Place, kept: Place, dropout: float) -> AttentionBuilder:
+    """Attention on zeros, which also writes its dropout mask. The mask depends only on the draw and the shape."""
+    shape = kept.shape
+    if lowering.target.capability[0] not in (8, 9) or b.get_version() < 91002:
+        raise Refused("cuDNN does not tell its dropout mask here")
+    if max(shape[:2]) > 65535 or shape[3] == 1:
+        raise Refused("the fused engines do not take this shape")
+    q, k = (lowering.dense(places.number(0, "float16").broadcast((*shape[:2], size, 64))) for size in shape[2:])
+    builder = AttentionBuilder(Inputs(q, k, k, None, lowering.dense(draw)), ir.Settings(1.0, dropout=dropout))
+    builder.forward(places.new_place(kept.buffer.kind, q.shape, q.dtype), kept=kept)
+    engines.choose(builder.graph, lowering.policy, lowering.target)
+    return builder
+
+
+def lower_kept(lowering: Lowering, node: Node) -> None:
+    kept = lowering.places[node.output]
+    builder = _mask_builder(lowering, lowering.places[node.inputs[0]], kept, node.params["dropout"])
+    add_backend(lowering, [node], builder, {node.output: kept})

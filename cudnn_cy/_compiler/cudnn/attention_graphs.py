@@ -1,0 +1,177 @@
+"""The graphs that cuDNN's fused attention engines recognise. They match the operations and their order exactly."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cudnn_cy import bindings as b
+from cudnn_cy._compiler import places
+from cudnn_cy._compiler.cudnn.descriptions import Builder, Description, describe
+from cudnn_cy._compiler.places import Place
+from cudnn_cy._ir.attention import Settings
+from cudnn_cy._ir.graph import Shape
+
+SWAPPED = (0, 1, 3, 2)
+_BIT = b.DataType.BOOLEAN
+
+
+class Inputs(NamedTuple):
+    q: Place
+    k: Place
+    v: Place
+    bias: Place | None = None
+    draw: Place | None = None
+
+
+def _shape(tensor: Description) -> Shape:
+    return tuple(tensor.get("dimensions"))
+
+
+class AttentionBuilder(Builder):
+    def __init__(self, inputs: Inputs, settings: Settings) -> None:
+        super().__init__()
+        self.inputs, self.settings, self.dtype = inputs, settings, inputs.q.dtype
+        self.scores_shape = (*inputs.q.shape[:3], inputs.k.shape[2])
+        self.rows_shape = (*inputs.q.shape[:3], 1)
+
+    def forward(self, y: Place, log_sum_exp: Place | None = None, kept: Place | None = None) -> None:
+        scores = self._banded(self._scores(self._array(self.inputs.q), self._array(self.inputs.k, swapped=True)))
+        top = self._reduce("MAX", scores, self.virtual(self.rows_shape))
+        powers = self._apply("EXP", self._apply("SUB", scores, top))
+        total = self._reduce("ADD", powers, self.virtual(self.rows_shape))
+        # The pattern includes the log-sum-exp even where nothing reads it.
+        statistics = self._result(log_sum_exp) if log_sum_exp else self.virtual(self.rows_shape)
+        self.pointwise("ADD", statistics, top, self._apply("LOG", total))
+        weights = self._apply("DIV", powers, total, dtype="float32" if self.settings.dropout else self.dtype)
+        if self.settings.dropout:
+            weights = self._apply("MUL", weights, self._kept(kept))
+            weights = self._apply("MUL", weights, self.number(1 / (1 - self.settings.dropout), 4), dtype=self.dtype)
+        self._product(weights, self._array(self.inputs.v), self._result(y))
+
+    def backward(
+        self, results: Sequence[Place], gradients: Sequence[Place], lengths: Sequence[Place], deterministic: bool
+    ) -> None:
+        """`results` are y, the log-sum-exp and dy; `gradients` those of q, k, v and perhaps the scores.
+
+        `lengths`, if any, hold the number of queries and that of keys for each batch entry.
+        """
+        dropout, (dq, dk, dv, *dscores) = self.settings.dropout, gradients
+        y, log_sum_exp, dy = map(self._array, results)
+        q, k, v = self._array(self.inputs.q), *(self._array(x, swapped=True) for x in (self.inputs.k, self.inputs.v))
+        queries, keys = map(self._array, lengths) if lengths else (None, None)
+
+        def scratch(shape: Shape) -> Description:
+            return self._result(places.new_place(dq.buffer.kind, shape, "float32"))
+
+        kept = self._kept() if dropout else None
+        row_sums = self._reduce("ADD", self._apply("MUL", dy, y), self.virtual(self.rows_shape))
+        row_sums = self.pointwise("MUL", scratch(self.rows_shape), row_sums, self.number(1 - dropout, 4))
+
+        scores = self._scores(q, k, m=queries, n=keys)
+        if queries and keys:
+            inside = [self._test("CMP_LT", self._index(scores, axis), n) for axis, n in ((2, queries), (3, keys))]
+            scores = self._masked(scores, self._test("LOGICAL_AND", *inside))
+        weights = self._apply("EXP", self._banded(self._apply("SUB", scores, log_sum_exp)))
+        boost = self.number(1 / (1 - dropout), 4) if dropout else None
+        dropped = self._apply("MUL", self._apply("MUL", weights, kept), boost) if kept and boost else weights
+        self._per_key(dropped, dy, dv, m=keys, k=queries)
+
+        ds = self._product(dy, v, self.virtual(self.scores_shape), m=queries, n=keys)
+        ds = self._apply("MUL", ds, kept) if kept else ds
+        ds = self._apply("MUL", self._apply("SUB", ds, row_sums), weights)
+        ds = self._apply("MUL", ds, boost) if boost else ds
+        for place in dscores:
+            self._reduce("ADD", ds, self._result(place))
+        ds = self._apply("MUL", ds, self.number(self.settings.scale, 4))
+        self._per_key(ds, q, dk, m=keys, k=queries)
+
+        strides = tuple(k.get("strides")[axis] for axis in SWAPPED)
+        upright = self._tensor("float32", self.inputs.k.shape, strides, places.FULL_ALIGNMENT, is_virtual=True)
+        self.add("OperationReshape", xdesc=k, ydesc=upright)
+        if dscores or deterministic:
+            self._product(ds, upright, self._result(dq), m=queries, k=keys)
+        else:  # a float32 array to add into selects the faster kernel, which uses atomics
+            total = self._product(ds, upright, scratch(dq.shape), m=queries, k=keys)
+            self.pointwise("IDENTITY", self._result(dq), total)
+
+    def _array(self, place: Place, swapped: bool = False) -> Description:
+        order = (*place.slice((0,) * 4, (*place.shape[:3], 1), (1,) * 4).order[:3], 3)
+        if swapped:
+            return self.read(place.permute(SWAPPED), tuple(SWAPPED[axis] for axis in order))
+        return self.read(place, order)
+
+    def _result(self, place: Place) -> Description:
+        self.written.append(place)
+        return self._array(place)
+
+    def _apply(self, mode: str, *operands: Description, dtype: str = "float32", **settings: Any) -> Description:
+        return self.pointwise(mode, self.virtual(_shape(operands[0]), dtype), *operands, **settings)
+
+    def _test(self, mode: str, *operands: Description) -> Description:
+        result = self.virtual(self.scores_shape, _BIT)
+        inner = describe("Pointwise", mode=b.PointwiseMode[mode], math_prec=_BIT)
+        self.add("OperationPointwise", pw_descriptor=inner, ydesc=result, xdesc=operands[0], bdesc=operands[1])
+        return result
+
+    def _index(self, scores: Description, axis: int, dtype: str = "int32") -> Description:
+        return self._apply("GEN_INDEX", scores, dtype=dtype, axis=axis)
+
+    def _reduce(self, operator: str, x: Description, y: Description) -> Description:
+        inner = describe("Reduction", operator=b.ReduceTensorOp[operator], comp_type=b.DataType.FLOAT)
+        self.add("OperationReduction", xdesc=x, ydesc=y, desc=inner)
+        return y
+
+    def _product(self, x: Description, w: Description, y: Description, **sizes: Description | None) -> Description:
+        overrides = {f"gemm_{name}_override_desc": size for name, size in sizes.items()}
+        inner = describe("Matmul", comp_type=b.DataType.FLOAT)
+        self.add("OperationMatmul", adesc=x, bdesc=w, cdesc=y, desc=inner, **overrides)
+        return y
+
+    def _per_key(self, weights: Description, x: Description, result: Place, **sizes: Description | None) -> None:
+        """result = weights.mT @ x, summed over the heads that share a key."""
+        batch, heads, queries, keys = self.scores_shape
+        turned = self.virtual((batch, heads, keys, queries), self.dtype, SWAPPED)
+        self.add("OperationReshape", xdesc=weights, ydesc=turned)
+        if result.shape[1] == heads:
+            self._product(turned, x, self._result(result), **sizes)
+        else:
+            each = self._product(turned, x, self.virtual((batch, heads, *result.shape[2:]), self.dtype), **sizes)
+            self._reduce("ADD", each, self._result(result))
+
+    def _scores(self, q: Description, k: Description, **sizes: Description | None) -> Description:
+        scores = self._product(q, k, self.virtual(self.scores_shape), **sizes)
+        scores = self._apply("MUL", scores, self.number(self.settings.scale, 4))
+        return self._apply("ADD", scores, self._array(self.inputs.bias)) if self.inputs.bias else scores
+
+    def _masked(self, scores: Description, seen: Description) -> Description:
+        lowest = -math.inf if b.get_version() >= 91000 else float(np.finfo(np.float32).min)
+        return self._apply("BINARY_SELECT", scores, self.number(lowest, 4), seen)
+
+    def _banded(self, scores: Description) -> Description:
+        """Only in these forms do the engines see a band, and skip the tiles outside it."""
+        left, right = self.settings.left, self.settings.right
+        if right is not None:
+            rows, columns = self._index(scores, 2), self._index(scores, 3)
+            if right:
+                rows = self._apply("ADD", rows, self.number(right, 4, "int32"), dtype="int32", precision="int32")
+            scores = self._masked(scores, self._test("CMP_GE", rows, columns))
+        if left is not None:
+            rows, columns = self._index(scores, 2, "float32"), self._index(scores, 3, "float32")
+            reach = self._apply("ADD", columns, self.number(left + 1.0, 4))
+            scores = self._masked(scores, self._test("CMP_GT", reach, rows))
+        return scores
+
+    def _kept(self, dump: Place | None = None) -> Description:
+        draw = self.inputs.draw
+        assert draw is not None
+        seed, offset = (self._array(Place(draw.buffer, (1,) * 4, (1,) * 4, "int64", draw.offset + i)) for i in range(2))
+        kept = self._result(dump) if dump else self.virtual(self.scores_shape)
+        rule = describe(
+            "Rng", distribution=b.RngDistribution.BERNOULLI, bernoulli_dist_probability=1 - self.settings.dropout
+        )
+        self.add("OperationRng", ydesc=kept, seed=seed, offset_desc=offset, desc=rule)
+        return kept

@@ -1,0 +1,141 @@
+"""Breaks operations up into what generated kernels and the libraries run, as a table of a primitive and a rule."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cudnn_cy import bindings as b
+from cudnn_cy._compiler import primitives
+from cudnn_cy._compiler.cudnn import ctc as cudnn_ctc
+from cudnn_cy._compiler.passes import costs, norms, products, random, rewrites, windows
+from cudnn_cy._compiler.passes.sweep import Rule, Sweep, Table
+from cudnn_cy._core import dtypes
+from cudnn_cy._ir import (
+    affine,
+    attention,
+    ctc,
+    indexing,
+    linear,
+    normalization,
+    pooling,
+    promotion,
+    recurrent,
+    response_norm,
+    sampling,
+    softmax,
+    views,
+)
+from cudnn_cy._ir import random as draws
+from cudnn_cy._ir.graph import Node, Value, ancestors, next_serial
+from cudnn_cy._ir.pointwise import cast, widen
+from cudnn_cy._ir.reduction import reduce
+
+
+def _by(formula: Callable[..., Any]) -> Rule:
+    """A formula that takes a node's operands and parameters."""
+    return lambda node, sweep: formula(*node.inputs, **node.params)
+
+
+def _if_refused(rule: Rule) -> Rule:
+    def fallback(node: Node, sweep: Sweep) -> Sequence[Value] | Value | None:
+        if (refusal := sweep.context.refusal(node)) is None:
+            return None
+        sweep.context.detours[node.origin or node.name] = f"{node.name} is not one step: {refusal}"
+        return rule(node, sweep)
+
+    return fallback
+
+
+def _named(rule: Rule) -> Rule:
+    """The parts remember the operation, so that `explain()` can name it."""
+
+    def named(node: Node, sweep: Sweep) -> Sequence[Value] | Value | None:
+        since = next_serial()
+        made = rule(node, sweep)
+        for part in ancestors([made] if isinstance(made, Value) else made or (), lambda x: x.node.serial < since):
+            part.origin = node.origin or node.name
+        return made
+
+    return named
+
+
+def _attention(node: Node, sweep: Sweep) -> Sequence[Value]:
+    settings = node.params["settings"]
+    if node.op is attention.ATTENTION_BACKWARD:
+        return attention.composed_backward(node.inputs, settings)
+    x = attention.Operands.of(node.inputs, settings)
+    return [attention.composed(x, settings), attention.log_sum_exp(x, settings)]
+
+
+def _ctc(node: Node, sweep: Sweep) -> Sequence[Value]:
+    x, labels, input_lengths, label_lengths = node.inputs
+    arguments = x, labels, input_lengths, label_lengths, int(node.params["blank"])
+    return cudnn_ctc.through_packed(*arguments, sweep.context) or ctc.composed(*arguments)
+
+
+def _sample_backward(node: Node, sweep: Sweep) -> Sequence[Value] | None:
+    """cuDNN's sampler adds in no fixed order."""
+    is_ruled_out = sweep.context.policy.deterministic or sweep.context.refusal(node)
+    return sampling.composed_backward(*node.inputs) if is_ruled_out else None
+
+
+def _depthwise(node: Node, sweep: Sweep) -> Value | None:
+    filters, is_last = products.shapes_of(node)[1], sweep.orders[node.inputs[0]].is_channels_last
+    return windows.depthwise(node, is_last) if costs.is_faster_generated(node, filters, sweep.context) else None
+
+
+def _product(node: Node, sweep: Sweep) -> Value:
+    """Wider types have more engines, and hold every value exactly. Sums of int8 products need more than float32."""
+    dtype, context = node.inputs[0].dtype, sweep.context
+    is_forced = context.policy.engine is not None and (
+        node.op is not linear.MATMUL or type(context.policy.engine) is int
+    )
+    if not is_forced and (dtypes.itemsize(dtype) == 1 or (dtype in promotion.HALVES and node.op is not linear.MATMUL)):
+        wide = "float64" if dtype == "int8" else "float32"
+        return cast(node.op(*(cast(x, wide) for x in node.inputs), **{**node.params, "dtype": wide}), node.output.dtype)
+    if not is_forced and node.op is linear.MATMUL:
+        return _sum_of_products(node)
+    where = f"cuDNN {b.get_version()} on {context.target.name}"
+    operands = " and ".join(map(repr, node.inputs))
+    raise b.NotSupportedError(f"{node.name} of {operands} cannot run with {where}: {context.refusal(node)}")
+
+
+def _sum_of_products(node: Node) -> Value:
+    y = node.output
+    batch, (rows, columns), depth = y.shape[:-2], y.shape[-2:], node.inputs[0].shape[-1]
+    a, c = (views.broadcast_to(widen(x), batch + x.shape[-2:]) for x in node.inputs)
+    terms = views.reshape(a, (math.prod(batch), rows, depth, 1)) * views.reshape(
+        c, (math.prod(batch), 1, depth, columns)
+    )
+    return cast(views.reshape(reduce("sum", terms, [2]), y.shape), y.dtype)
+
+
+_RULES: Table = [
+    ([affine.AFFINE], _by(affine.expanded)),
+    ([normalization.NORM], norms.norm),
+    ([normalization.NORM_BACKWARD], norms.norm_backward),
+    ([softmax.SOFTMAX], norms.softmax),
+    ([softmax.SOFTMAX_BACKWARD], _by(softmax.composed_backward)),
+    ([response_norm.LRN], _by(response_norm.composed)),
+    ([response_norm.LRN_BACKWARD], _by(response_norm.composed_backward)),
+    ([pooling.POOL], windows.pool),
+    ([pooling.POOL_BACKWARD], windows.pool_backward),
+    ([pooling.MAX_POSITIONS], windows.max_positions),
+    ([indexing.RESAMPLE], windows.resample),
+    ([sampling.SAMPLE], windows.sample),
+    ([sampling.LAID_OUT_LIKE], lambda node, sweep: node.inputs[1]),
+    ([draws.DRAW], random.draw),
+    ([draws.SEEDED_DRAW], random.seeded_draw),
+    ([ctc.CTC], _ctc),
+    (linear.CONVOLUTIONS, _depthwise),
+    # What a library runs, unless it has refused.
+    ([sampling.SAMPLE_BACKWARD], _sample_backward),
+    (primitives.PRODUCTS, _if_refused(_product)),
+    (primitives.ATTENTIONS, _if_refused(_attention)),
+    ([attention.KEPT], _if_refused(_by(attention.hashed_mask))),
+    ([recurrent.RECURRENT], _if_refused(lambda node, sweep: recurrent.unrolled(node.inputs, node.params["network"]))),
+    ([recurrent.RECURRENT_BACKWARD], _if_refused(_by(recurrent.unrolled_backward))),
+]
+DECOMPOSITIONS: Table = [(None, rewrites.empty), *((operations, _named(rule)) for operations, rule in _RULES)]

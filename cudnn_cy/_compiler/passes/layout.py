@@ -1,0 +1,197 @@
+"""Gives every value its place, and adds a COPY wherever a library or the caller needs another layout.
+
+Orders flow forward from the inputs. Where an operation has a choice, it takes the order that its readers prefer.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+from cudnn_cy._compiler import matrices, places, primitives
+from cudnn_cy._compiler.context import Context
+from cudnn_cy._compiler.cudnn import attention as cudnn_attention
+from cudnn_cy._compiler.passes import costs, orders
+from cudnn_cy._compiler.passes.orders import Orders
+from cudnn_cy._compiler.places import FULL_ALIGNMENT, Buffer, Order, Place
+from cudnn_cy._compiler.primitives import COPY, JOINED
+from cudnn_cy._core import dtypes
+from cudnn_cy._ir import attention, leaves, linear, views
+from cudnn_cy._ir.graph import Node, Program, Shape, Value
+from cudnn_cy._ir.pointwise import POINTWISE
+
+LEAST_BATCHED_ROWS = 128  # fewer leave most of a tile empty, so a batch of them is better made into one matrix
+
+
+def lay_out(
+    program: Program, inputs: Mapping[Value, Place], wanted: Sequence[Order | None], context: Context
+) -> tuple[Program, dict[Value, Place]]:
+    """`wanted` has an order for each of the program's results, or None if any will do."""
+    nodes = program.nodes()
+    preferred = _preferences(nodes, Orders(inputs, context), dict(zip(program.results, wanted, strict=True)))
+    layout = _Layout(nodes, Orders(inputs, context), preferred, context)
+    for node in nodes:
+        layout.add(node)
+    results = [layout.result(layout.new[value], order) for value, order in zip(program.results, wanted, strict=True)]
+    return program.with_results(results), layout.orders.places
+
+
+def _preferences(nodes: Sequence[Node], plain: Orders, wanted: Mapping[Value, Order | None]) -> dict[Value, Order]:
+    """The order in which each value's readers would like it. A convolution has the last word."""
+    for node in nodes:
+        plain.add(node)
+    preferred = {value: order for value, order in wanted.items() if order}
+    for node in reversed(nodes):
+        order = preferred.get(node.output)
+        if node.op in linear.CONVOLUTIONS:
+            preferred.update(dict.fromkeys(node.inputs, plain.order(node, [plain[x] for x in node.inputs])))
+            continue
+        if node.op is views.PERMUTE:
+            order = order and tuple(node.params["order"][axis] for axis in order)
+        elif node.op in (POINTWISE, views.ARRANGE):
+            order = order if order and node.op is POINTWISE else plain[node.output].order
+        elif node.op not in (views.CAT, views.EMBED, views.SLICE, primitives.PIECES):
+            continue
+        for x in node.inputs:
+            if order and x.ndim == len(order) and (node.op is not POINTWISE or x.size == node.output.size):
+                preferred.setdefault(x, order)
+    return preferred
+
+
+def _with_aligned_rows(shape: Shape, order: Order) -> Shape:
+    length = shape[order[-1]]
+    return places.dense_strides(views.with_axis(shape, order[-1], length + -length % 8), order)
+
+
+def _strided(value: Value, strides: Shape) -> Place:
+    size = max((n * stride for n, stride in zip(value.shape, strides, strict=True)), default=1)
+    buffer = Buffer("constant" if value.node.constant else "temporary", size * dtypes.itemsize(value.dtype))
+    return Place(buffer, value.shape, strides, value.dtype)
+
+
+class _Layout:
+    def __init__(
+        self, nodes: Sequence[Node], found: Orders, preferred: Mapping[Value, Order], context: Context
+    ) -> None:
+        self.orders, self.places, self.preferred, self.context = found, found.places, preferred, context
+        self.new: dict[Value, Value] = {}
+        self._copies: dict[tuple[Value, Shape], Value] = {}
+        # A cat that another extends, as in a densely connected block, is a slice of that one.
+        self._longest: dict[tuple[Value, int], Node] = {}
+        for node in sorted((node for node in nodes if node.op is views.CAT), key=lambda node: len(node.inputs)):
+            self._longest[node.inputs[0], node.params["axis"]] = node
+        self._joined: dict[Node, tuple[Place, list[Value]]] = {}
+
+    def add(self, old: Node) -> None:
+        node, order = old, None
+        if old.op not in leaves.LEAVES:
+            node = Node(old.op, tuple(self.new[x] for x in old.inputs), old.params)
+        if old.output in self.preferred:
+            self.orders.preferred = {node.output: self.preferred[old.output]}
+        operands: Sequence[Value] = node.inputs
+        if node.op in linear.CONVOLUTIONS:
+            order = self.orders.order(node, [self.places[x] for x in operands])
+            operands = [self._dense(x, order) for x in operands]
+        elif node.op is linear.MATMUL:
+            operands, order = self._matmul(node, self.preferred.get(old.output))
+        elif node.op in primitives.ATTENTIONS:
+            roles = [0, 1, 2, len(operands) - 3, len(operands) - 1][: 3 if node.op is attention.ATTENTION else 5]
+            operands = [self._for_attention(x) if role in roles else x for role, x in enumerate(operands)]
+        elif node.op is views.CAT and (joined := self._join(old, node)):
+            self.new[old.output] = joined
+            return
+        if operands is not node.inputs:
+            node = Node(node.op, tuple(operands), node.params)
+        node.origin = old.origin
+        self.orders.add(node, order)
+        if node.op is linear.MATMUL and self._is_free(node) and costs.is_worth_aligning_result(node) and order:
+            self.places[node.output] = _strided(node.output, _with_aligned_rows(node.output.shape, order))
+        if node.op in primitives.ATTENTIONS:  # the statistics are row-major, and each gradient is like its operand
+            for number, y in enumerate(node.outputs):
+                is_like = number < (1 if node.op is attention.ATTENTION else 3)
+                like = (
+                    self.preferred.get(old.outputs[number]) or self.places[operands[number]].order if is_like else None
+                )
+                self.places[y] = places.allocated(y, orders.features_last(like))
+        self.new.update(zip(old.outputs, node.outputs, strict=True))
+
+    def result(self, value: Value, order: Order | None) -> Value:
+        """One that is computed anyway is computed in the order in which it is delivered."""
+        place = self.places[value]
+        is_whole = place.is_dense(order or place.order) and place.buffer.size == costs.nbytes(value)
+        if is_whole or place.buffer.kind != "temporary" or not value.size:
+            return value
+        return self._copy(value, places.dense_strides(value.shape, order or place.order))
+
+    def _copy(self, value: Value, strides: Shape) -> Value:
+        if (value, strides) not in self._copies:
+            made = self._copies[value, strides] = COPY(value)
+            self.places[made] = _strided(value, strides)
+        return self._copies[value, strides]
+
+    def _dense(self, value: Value, order: Order) -> Value:
+        place = self.places[value]
+        is_ready = place.is_dense(order) and place.alignment == FULL_ALIGNMENT
+        return value if is_ready else self._copy(value, places.dense_strides(value.shape, order))
+
+    def _for_attention(self, value: Value) -> Value:
+        place = self.places[value]
+        return value if cudnn_attention.is_readable(place) else self._dense(value, orders.features_last(place.order))
+
+    def _matmul(self, node: Node, preferred: Order | None) -> tuple[list[Value], Order]:
+        """Either operand and the result may be stored by rows or by columns, so a transpose costs nothing."""
+        y, rank = node.output, node.output.ndim
+        by_rows = places.row_major(rank)
+        by_columns = (*by_rows[:-2], rank - 1, rank - 2)
+        (rows, columns), batch = y.shape[-2:], y.shape[:-2]
+        is_stacked = math.prod(node.inputs[1].shape[:-2]) == 1 and math.prod(batch) > 1 and rows < LEAST_BATCHED_ROWS
+        operands = []
+        for number, x in enumerate(node.inputs):
+            place = self.places[x]
+            seen = matrices.stacked(place) if is_stacked and number == 0 else matrices.batched(place, batch)
+            is_aligned = seen is not None and (matrices.is_aligned(seen) or not costs.is_worth_aligning(node, x))
+            if not (matrices.is_readable(seen) and is_aligned):
+                x = x if math.prod(x.shape[:-2]) == 1 else self._viewed(views.broadcast_to(x, batch + x.shape[-2:]))
+                choices = [by_rows, by_columns][:: -1 if place.fastest_axis == rank - 2 else 1]
+                x = self._copy(x, self._matrix_strides(node, x, [by_rows] if is_stacked and number == 0 else choices))
+            operands.append(x)
+        is_free = self._is_free(node) and not is_stacked
+        wants_columns = preferred is not None and preferred[-1] == rank - 2 and (rows % 8 == 0 or columns % 8 != 0)
+        return operands, by_columns if is_free and wants_columns else by_rows
+
+    def _is_free(self, matmul: Node) -> bool:
+        """Whether it runs on cuBLASLt, which writes any matrix. cuDNN's result is dense and by rows."""
+        is_usual = self.context.policy.engine is None and not self.context.strategy.compiled_epilogues
+        return is_usual and dtypes.itemsize(matmul.inputs[0].dtype) > 1
+
+    def _viewed(self, value: Value) -> Value:
+        self.orders[value]
+        return value
+
+    def _matrix_strides(self, node: Node, x: Value, choices: Sequence[Order]) -> Shape:
+        """In the first order whose rows are aligned, or else with a gap after each row."""
+        if not costs.is_worth_aligning(node, x):
+            return places.dense_strides(x.shape, choices[0])
+        order = next((order for order in choices if x.shape[order[-1]] % 8 == 0), choices[0])
+        return _with_aligned_rows(x.shape, order)
+
+    def _join(self, old: Node, node: Node) -> Value | None:
+        axis = old.params["axis"]
+        longest = self._longest.get((old.inputs[0], axis))
+        if longest is None or longest.inputs[: len(old.inputs)] != old.inputs or longest.constant != old.constant:
+            longest = old
+        if longest not in self._joined:
+            whole = places.allocated(longest.output, self.orders.order(node, [self.places[x] for x in node.inputs]))
+            if len(longest.inputs) <= costs.most_selected(longest, whole):
+                return None
+            self._joined[longest] = whole, []
+        (whole, parts), ones = self._joined[longest], (1,) * old.output.ndim
+        start = sum(part.shape[axis] for part in parts)
+        for x in node.inputs[len(parts) :]:
+            parts.append(COPY(x))
+            parts[-1].node.constant = old.constant  # a constant part of a whole that is not is written in each call
+            self.places[parts[-1]] = whole.slice(views.with_axis((0,) * x.ndim, axis, start), x.shape, ones)
+            start += x.shape[axis]
+        joined = JOINED(*parts[: len(old.inputs)], axis=axis)
+        self.places[joined] = whole.slice((0,) * joined.ndim, joined.shape, ones)
+        return joined

@@ -1,0 +1,38 @@
+"""Random masks as a hash of each position, which the kernel that reads the mask computes. So no mask is in memory."""
+
+from __future__ import annotations
+
+import hashlib
+
+import numpy as np
+
+from cudnn_cy._compiler.passes.sweep import Sweep
+from cudnn_cy._compiler.primitives import RANDOM_KEY, RUN_TIME
+from cudnn_cy._ir import indexing, tables, views
+from cudnn_cy._ir.graph import Node, Value
+from cudnn_cy._ir.pointwise import cast, pointwise
+
+_PRIME = 2**31 - 1
+_ROW = 4096
+
+
+def draw(node: Node, sweep: Sweep) -> Value:
+    bits = pointwise("random_bits", RANDOM_KEY(), cast(indexing.iota(node.output.shape), "int64"))
+    return cast(pointwise("ge", bits, round(node.params["p"] * 2**32)), node.output.dtype)
+
+
+def seeded_draw(node: Node, sweep: Sweep) -> Value:
+    """The mask is a matrix, with a key for each row and each column. Each round squares modulo a prime."""
+    y, seed = node.output, node.params["seed"]
+
+    def keys(name: str, count: int, axis: int) -> Value:
+        stream = np.frombuffer(hashlib.shake_128(f"{name} {seed}".encode()).digest(4 * count), "<u4")
+        return RUN_TIME(tables.along(stream, axis, 2, "int64"))
+
+    rows, columns = keys("rows", -(-y.size // _ROW), 0), keys("columns", min(y.size, _ROW), 1)
+    x = rows + columns
+    for key in (rows, columns):
+        x = pointwise("fmod", x, _PRIME)
+        x = x * x + key
+    matrix = pointwise("ge", pointwise("fmod", x, _PRIME), round(node.params["p"] * _PRIME))
+    return views.reshape(views.narrow(views.reshape(matrix, (matrix.size,)), 0, 0, y.size), y.shape)

@@ -1,0 +1,1 @@
+"""`autotune=True`: measures the choices that the cost model makes by default."""
