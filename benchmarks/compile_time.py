@@ -4,7 +4,7 @@ import statistics
 import time
 
 import cudnn_cy as dnn
-from cudnn_cy._compiler import cache
+from cudnn_cy._compiler.caching import process
 from cudnn_cy._core import driver
 
 ROUNDS = 3
@@ -19,7 +19,7 @@ def seconds(operations: int, target: str | None) -> float:
             x = dnn.relu(dnn.conv2d(x, w, bias, padding=1) + x)[:, :, 1:]
         return x
 
-    cache.clear()
+    process.clear()
     specs = [dnn.Spec(shape, "float16", layout="channels_last") for shape in ((1, 16, 256, 8), (16, 16, 3, 3))]
     start = time.perf_counter()
     dnn.fuse(network).compile(*specs, dnn.Spec((16,), "float16"), target=target)

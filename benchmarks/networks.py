@@ -9,18 +9,16 @@ from typing import Any
 
 import torch
 import torchvision
-from comparison import Row, captured, check, distance, normal, stream_times
+from comparison import Row, captured, check, normal, stream_times
 
 import cudnn_cy as dnn
 
-MEBIBYTE = 1 << 20
 
-
-def resnet50(x: Any, state: Mapping[str, Any], training: bool = False) -> Any:
+def resnet50(x: Any, state: Mapping[str, Any]) -> Any:
     def unit(x: Any, conv: str, norm: str, stride: int = 1) -> Any:
         w = state[f"{conv}.weight"]
         parameters = (state[f"{norm}.{name}"] for name in ("running_mean", "running_var", "weight", "bias"))
-        return dnn.batch_norm(dnn.conv2d(x, w, stride=stride, padding=w.shape[-1] // 2), *parameters, training)
+        return dnn.batch_norm(dnn.conv2d(x, w, stride=stride, padding=w.shape[-1] // 2), *parameters)
 
     x = dnn.max_pool2d(dnn.relu(unit(x, "conv1", "bn1", 2)), 3, 2, 1)
     for stage, blocks in enumerate((3, 4, 6, 3), 1):
@@ -81,37 +79,3 @@ def inference() -> Iterator[Row]:
             yield Row(f"{work}, `autotune`", times["tuned"], "without", times["ours"])
         else:
             yield Row("ResNet-50, first call, cold cache", first["ours"], "`torch.compile`", first["theirs"], 0.1, "s")
-
-
-def training() -> Iterator[Row]:
-    """The forward pass and every parameter's gradient, at batch 32."""
-    reference, x, dy = model().train(), normal(32, 3, 224, 224, channels_last=True), normal(32, 1000)
-    state = {name: value.clone() for name, value in floats(reference).items()}
-    parameters = {name: state.pop(name) for name, _ in reference.named_parameters()}
-
-    @dnn.fuse
-    def step(parameters: dict[str, Any], state: dict[str, Any], x: Any, dy: Any) -> Any:
-        _, pullback = dnn.vjp(lambda parameters: resnet50(x, parameters | state, training=True), parameters)
-        return pullback(dy)[0]
-
-    def theirs() -> Any:
-        return torch.autograd.grad(reference(x), list(reference.parameters()), dy)
-
-    ours = partial(step, parameters, state, x, dy)
-    exact = copy.deepcopy(reference).double()
-    expected = torch.autograd.grad(exact(x.double()), list(exact.parameters()), dy.double())
-    gradients = ours()
-    for name, right, peer in zip(parameters, expected, theirs(), strict=True):
-        # Rounding grows through fifty layers, so the measure is PyTorch's own distance from float64.
-        check(f"the gradient of {name}", gradients[name], right, tolerance=1e-2 + 1.5 * distance(peer, right))
-    del exact, expected, gradients
-    peaks = {}
-    for name, call in (("ours", ours), ("theirs", theirs)):
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        call()
-        peaks[name] = (torch.cuda.max_memory_allocated() - before) / MEBIBYTE
-    peaks["ours"] += step.compile(parameters, state, x, dy).memory / MEBIBYTE
-    times = stream_times({"ours": ours, "theirs": theirs}, rounds=10)
-    yield Row("ResNet-50 training step, batch 32", times["ours"] / 1000, "PyTorch", times["theirs"] / 1000, unit="ms")
-    yield Row("Its peak GPU memory", peaks["ours"], "PyTorch", peaks["theirs"], unit="MiB")

@@ -1,6 +1,5 @@
-"""How long a graph takes to build for a new batch size and length, and what `dynamic=True` costs on the GPU."""
+"""How long a graph takes to build for a new batch size and length."""
 
-import functools
 import os
 import random
 import statistics
@@ -38,16 +37,16 @@ WORK: dict[str, Callable[[Any, Any, Any], Any]] = {
     "layer norm": layer_norm,
     "attention": attention,
     "bias + GELU": lambda x, w, bias: dnn.gelu(x + bias),
+    "softmax": lambda x, w, bias: dnn.softmax(x * bias, 1),
     "conv + GELU": convolution,
     "layer norm's gradient": lambda x, w, bias: dnn.vjp(layer_norm, x, w, bias)[1](x * x)[0],
 }
-NEEDS_DYNAMIC = list(WORK)[3:]
 
 
-def build_times(name: str, dynamic: bool) -> Iterator[float]:
+def build_times(name: str) -> Iterator[float]:
     """Milliseconds, for one random size after another."""
     dnn.fuse(dnn.exp).compile(dnn.Spec((8, 8), "float16"))  # loads the libraries
-    fused, rng = dnn.fuse(WORK[name], dynamic=dynamic), random.Random(0)
+    fused, rng = dnn.fuse(WORK[name]), random.Random(0)
     for _ in range(1 + SIZES):
         shapes = (rng.randint(2, 8), rng.randint(50, 1000), WIDTH), (WIDTH, WIDTH), (WIDTH,)
         start = time.perf_counter()
@@ -56,30 +55,24 @@ def build_times(name: str, dynamic: bool) -> Iterator[float]:
 
 
 def rows() -> Iterator["Row"]:
-    from comparison import Row, gpu_times, normal
+    from comparison import Row
 
-    cases = [(name, "") for name in WORK] + [(name, ", `dynamic`") for name in NEEDS_DYNAMIC]
     with tempfile.TemporaryDirectory() as folder:  # a process each, with empty caches, NVRTC's included
         processes = [
             subprocess.Popen(
-                [sys.executable, __file__, *case],
+                [sys.executable, __file__, name],
                 env={**os.environ, "CUDNN_CY_CACHE_DIR": "off", "CUDA_CACHE_PATH": tempfile.mkdtemp(dir=folder)},
                 stdout=subprocess.PIPE,
             )
-            for case in cases
+            for name in WORK
         ]
         outputs = [process.communicate()[0] for process in processes]
     if any(process.returncode for process in processes):
         raise SystemExit("A graph could not be built.")
-    for case, output in zip(cases, outputs, strict=True):
+    for name, output in zip(WORK, outputs, strict=True):
         first, *later = map(float, output.split())
-        yield Row(f"A new size: {''.join(case)}", statistics.mean(later), "the first", first, unit="ms")
-    arrays = normal(8, 1024, WIDTH), normal(WIDTH, WIDTH, scale=0.05), normal(WIDTH)
-    for name in NEEDS_DYNAMIC:
-        fused = {"without": dnn.fuse(WORK[name]), "with": dnn.fuse(WORK[name], dynamic=True)}
-        times = gpu_times({key: functools.partial(function, *arrays) for key, function in fused.items()})
-        yield Row(f"GPU time: {name}, `dynamic`", times["with"], "without", times["without"])
+        yield Row(f"A new size: {name}", statistics.mean(later), "the first", first, unit="ms")
 
 
 if __name__ == "__main__":
-    print(*build_times(sys.argv[1], bool(sys.argv[2])))
+    print(*build_times(sys.argv[1]))

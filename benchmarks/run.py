@@ -18,7 +18,7 @@ from comparison import Row
 
 PARTS = {"host": "host_time.rows", "cache": "second_process.rows", "sizes": "new_sizes.rows"}
 PARTS |= {name: f"gpu_time.{name}" for name in ("convolution", "pointwise", "norms", "attention", "algorithms")}
-PARTS |= {name: f"networks.{name}" for name in ("inference", "training")}
+PARTS |= {"inference": "networks.inference"}
 HEADER = "| Work | Ours | Peer | Its | Ratio | Target |\n|---|---|---|---|---|---|"
 
 
