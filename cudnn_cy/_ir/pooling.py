@@ -57,8 +57,10 @@ def elements_within(windows: Windows, extent: Shape, margin: Shape) -> NDArray[n
     """How many elements of each window lie in the array, or within `margin` of it."""
     total = np.ones((), np.int64)
     for axis, (length, extra) in enumerate(zip(extent, margin, strict=True)):
-        positions = windows.positions(axis)
-        total = np.multiply.outer(total, ((positions >= -extra) & (positions < length + extra)).sum(1))
+        size, stride, padding, dilation, count = (each[axis] for each in windows)
+        starts = np.arange(count) * stride - padding
+        first, end = (np.clip(-((starts - edge) // dilation), 0, size) for edge in (-extra, length + extra))
+        total = np.multiply.outer(total, end - first)
     return total
 
 

@@ -64,7 +64,9 @@ class Fusion:
         stores = [Store(self._access(y, self._positions[y]), x) for y, x in self.members.items() if y in needed]
         kept, reduced = ([loop for loop in self.loops if (loop in self.reduced) == flag] for flag in (False, True))
         assert self.model is not None
-        return Kernel(kept, reduced, stores, self.model)
+        kernel = Kernel(kept, reduced, stores, self.model)
+        is_sliced_away = not kernel.reductions and all(map(kernel.is_per_element, stores))
+        return Kernel(self.loops, [], stores, self.model) if is_sliced_away else kernel
 
     def add(self, stage: Node) -> None:
         """Raises Unfusable, and is then as it was."""

@@ -171,7 +171,7 @@ class _Renderer:
         step = f"stride * {schedule.items} * {self.word(schedule.parts)}"
 
         elements = [store.expression for store in kernel.stores if kernel.is_per_element(store)]
-        last = max([*(each.level for each in elements), *(each.level - 1 for each in kernel.reductions)])
+        last = max([0, *(each.level for each in elements), *(each.level - 1 for each in kernel.reductions)])
         known: dict[Expression, str] = {}
         if schedule.is_resident:
             terms = [x for each in kernel.reductions for x in each.operands]

@@ -31,7 +31,7 @@ MOST_ROW_THREADS = 512
 BUSY_THREADS = 768  # of each multiprocessor: enough to keep the memory busy, and few enough to run all at once
 MOST_LANES = 8
 MOST_STATEMENTS = 512  # of all lanes and items of a thread: a longer body is bound by arithmetic, and slow to compile
-CACHE_LINE = 128  # bytes
+CACHE_LINE, SECTOR = 128, 32  # bytes
 SHORTEST_TILE_SIDE = 16  # a shorter axis wastes most of a tile, and its gaps stay within a cache line
 TILE_BYTES = 40 << 10  # of shared memory
 LARGE = 1 << 22  # elements from which half the vector width is worth a class of its own
@@ -70,7 +70,12 @@ def fastest_loop(access: Access) -> Loop | None:
 
 
 def is_along_rows(access: Access, reduced: Collection[Loop]) -> bool:
-    return (fastest := fastest_loop(access)) is None or fastest in reduced
+    """Not if each result takes only a few neighbouring bytes at a time, and then jumps."""
+    if (fastest := fastest_loop(access)) is None or fastest not in reduced:
+        return fastest is None
+    slopes = access.address.slopes()
+    nearest = min((slope for loop, slope in slopes.items() if loop not in reduced), default=math.inf)
+    return not (nearest * access.itemsize < SECTOR and steps_of(reduced) >= 16 * nearest)
 
 
 def is_split(access: Access, kept: Iterable[Loop], reduced: Collection[Loop], multiprocessors: int) -> bool:
@@ -85,6 +90,7 @@ def schedule(kernel: Kernel, multiprocessors: int, split: bool = False) -> list[
     """The launches that compute `kernel`."""
     if not kernel.reduced:
         return [(kernel, _transpose(kernel) or _elementwise(kernel))]
+    split = split and bool(kernel.reductions)
     made = _reduction(kernel, multiprocessors, MOST_LANES, split)
     return _in_parts(kernel, made, multiprocessors) if split else [(kernel, made)]
 
@@ -138,16 +144,19 @@ def _run(access: Access, excluded: Collection[Loop | None]) -> list[Loop]:
     return found
 
 
+def _loose_run(load: Expression) -> list[Loop]:
+    """The fastest loop of a load that is flipped, strided, padded or looked up, if it stays within a few sectors."""
+    loop = fastest_loop(load.detail)
+    is_near = loop and load.detail.address.slopes()[loop] * load.detail.itemsize <= SECTOR // 4
+    return [loop] if loop and is_near and not load.level else []
+
+
 def turned_loads(loads: Iterable[Expression], store: Access) -> tuple[list[Expression], list[Loop], list[Loop]]:
     """The loads that need a tile, and the loops along which they and `store` are contiguous."""
     fastest = fastest_loop(store)
-    crossing = [
-        x
-        for x in loads
-        if not x.lookups and fastest in x.detail.address.loops() and fastest_loop(x.detail) is not fastest
-    ]
+    crossing = [x for x in loads if fastest in x.detail.address.loops() and fastest_loop(x.detail) is not fastest]
     for load in crossing:
-        down = _run(load.detail, [fastest])
+        down = _run(load.detail, [fastest]) or _loose_run(load)
         across = _run(store, down)
         if min(steps_of(down), steps_of(across)) >= SHORTEST_TILE_SIDE:
             return [x for x in crossing if fastest_loop(x.detail) is down[-1]], down, across
@@ -235,4 +244,4 @@ def shared_bytes(kernel: Kernel, made: Schedule) -> int:
     """What the threads of a block need to combine one reduction."""
     slots = THREADS * made.lanes.width if made.kind == "columns" else MOST_ROW_THREADS // 32
     fields = ([field_type(each, f) for f in FIELDS.get(each.detail[0], ("value",))] for each in kernel.reductions)
-    return slots * max(max(max(map(dtypes.itemsize, types)) * len(types) for types in fields), 4)
+    return slots * max([4, *(max(map(dtypes.itemsize, types)) * len(types) for types in fields)])

@@ -11,13 +11,13 @@ from cudnn_cy._compiler.passes import costs
 from cudnn_cy._compiler.passes.sweep import Sweep, Uses
 from cudnn_cy._compiler.places import channels_last
 from cudnn_cy._core import dtypes
-from cudnn_cy._ir import indexing, leaves, linear, promotion, views
+from cudnn_cy._ir import indexing, linear, promotion, views
 from cudnn_cy._ir.graph import Node, Shape, Value
 from cudnn_cy._ir.pointwise import POINTWISE, cast, pointwise, where, widen
 from cudnn_cy._ir.pooling import Windows
 
 LONGEST_EPILOGUE = 4
-SAFE_SCALES = 2.0**-5, 2.0**3  # the largest of a vector that may be folded into float16 weights
+SAFE_SCALES = 2.0**-7, 2.0**12  # the least median and greatest element of a vector that folds into float16 weights
 
 
 def follows_product(value: Value, sweep: Sweep, steps: int = LONGEST_EPILOGUE) -> bool:
@@ -43,7 +43,7 @@ def _folded(x: Value, scale: Value, shift: Value | None, sweep: Sweep) -> Value 
             continue
         (source, w), vectors = y.node.inputs, [value for value in (scale, shift, bias) if value]
         is_known = w.node.constant and all(value.node.constant and _is_per_output(value, y) for value in vectors)
-        if is_known and w.dtype == y.dtype == x.dtype:
+        if is_known and w.dtype == y.dtype == x.dtype and _is_foldable(scale, w.dtype):
             factor = widen(scale) if y.op is linear.MATMUL else views.transpose(widen(scale), 0, 1)
             y = y.op(source, cast(widen(w) * factor, w.dtype), **y.node.params)
             if bias:
@@ -58,22 +58,21 @@ def fold_affine(node: Node, sweep: Sweep) -> Value | None:
 
 
 def fold_scale(node: Node, sweep: Sweep) -> Value | None:
-    """So does a constant vector of scales, unless it would push float16 weights out of their range."""
+    """So does a constant vector of scales."""
     if node.name != "mul" or node.constant:
         return None
     for x, scale in (node.inputs, node.inputs[::-1]):
         if scale.node.constant and x.dtype == node.output.dtype and (made := _folded(x, scale, None, sweep)):
-            return made if x.dtype != "float16" or _is_moderate(scale) else None
+            return made
     return None
 
 
-def _is_moderate(scale: Value) -> bool:
-    while scale.op in (views.RESHAPE, views.PERMUTE) or (scale.node.name == "cast" and not scale.node.inputs[0].weak):
-        scale = scale.node.inputs[0]
-    if scale.op is not leaves.CONSTANT:
+def _is_foldable(scale: Value, dtype: str) -> bool:
+    """The weights must stay finite, and in float16 keep their digits."""
+    if dtypes.itemsize(dtype) == 1 or (numbers := constants.vector(scale)) is None or not np.isfinite(numbers).all():
         return False
-    sizes = np.abs(constants.numbers_of(scale.node))
-    return bool(np.median(sizes) >= SAFE_SCALES[0] and sizes.max() <= SAFE_SCALES[1])
+    sizes = np.abs(numbers[numbers != 0])
+    return dtype != "float16" or not sizes.size or SAFE_SCALES[0] <= np.median(sizes) <= sizes.max() <= SAFE_SCALES[1]
 
 
 def _with_bias(product: Node, uses: Uses) -> tuple[Value, Value | None]:
@@ -107,17 +106,28 @@ def merge_siblings(node: Node, sweep: Sweep) -> Value | None:
         is_plain = w.size == math.prod(w.shape[-2:]) and w.shape[-1] % 8 == 0 and dtypes.itemsize(w.dtype) > 1
         return is_plain and (_with_bias(other, uses)[1] is not None) == has_bias
 
-    family = list(filter(is_alike, uses.readers[x]))
-    weights = [each.inputs[1] for each in family]
-    if own not in family or len(family) < 2 or not costs.is_worth_merging(weights):
+    if own not in sweep.shared and is_alike(own):
+        family, axis, start = list(filter(is_alike, uses.readers[x])), x.ndim - 1, 0
+        weights = [each.inputs[1] for each in family]
+        sweep.shared |= dict.fromkeys(family)
+        if len(family) > 1 and costs.is_worth_merging(weights):
+            merged = linear.MATMUL(product.inputs[0], views.cat(weights, axis), **own.params)
+            biases = [bias for each in family if (bias := _with_bias(each, uses)[1])]
+            merged = merged + views.cat(biases, axis) if has_bias else merged
+            for each, w in zip(family, weights, strict=True):
+                sweep.shared[each] = views.narrow(merged, axis, start, w.shape[-1])
+                start += w.shape[-1]
+    return sweep.shared.get(own)
+
+
+def stack_shared(node: Node, sweep: Sweep) -> Value | None:
+    """Matrices that meet the same right operand, as grouped queries do, are stacked, so that it is not repeated."""
+    (a, b), y = node.inputs, node.output
+    own = max((axis + 1 for axis, size in enumerate(b.shape[:-2]) if size != 1), default=0)
+    if not own or math.prod(a.shape[own:-2]) == 1:
         return None
-    axis = x.ndim - 1
-    if (key := family[0]) not in sweep.shared:
-        merged = linear.MATMUL(product.inputs[0], views.cat(weights, axis), **own.params)
-        biases = [bias for each in family if (bias := _with_bias(each, uses)[1])]
-        sweep.shared[key] = merged + views.cat(biases, axis) if has_bias else merged
-    start = sum(w.shape[-1] for w in weights[: family.index(own)])
-    return views.narrow(sweep.shared[key], axis, start, own.output.shape[-1])
+    stacked = views.reshape(a, (*a.shape[:own], math.prod(a.shape[own:-1]), a.shape[-1]))
+    return views.reshape(node.op(stacked, views.reshape(b, b.shape[:own] + b.shape[-2:]), **node.params), y.shape)
 
 
 def even_padding(node: Node, sweep: Sweep) -> Value | None:

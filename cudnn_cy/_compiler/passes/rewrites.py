@@ -138,6 +138,7 @@ EARLY: Table = [
     ([POINTWISE], before_permute),
     ([affine.AFFINE], products.fold_affine),
     ([POINTWISE], products.fold_scale),
+    ([linear.MATMUL], products.stack_shared),
     ([linear.CONV_FILTER], products.even_padding),
     ([linear.CONV, linear.CONV_FILTER], products.patches_as_pixels),
 ]

@@ -24,6 +24,7 @@ MOST_WORK = 200  # instructions for each element
 MOST_DEPTH = 64  # of nodes, through which a kernel is built by recursion
 MOST_WINDOW_WORK = 24  # for each element of a window, of which a kernel may unroll dozens
 MOST_ARRAYS = 10
+MOST_BRANCHES = 256  # of an index, which each nested index map multiplies
 _EXPANDING = (POINTWISE, primitives.UNFOLD, primitives.PIECES, indexing.GATHER)
 _ALWAYS = {*primitives.STANDALONE, *primitives.REDUCTIONS, *leaves.LEAVES, primitives.COPY, primitives.JOINED}
 _MOVING = {*views.VIEWS, views.ARRANGE, views.CAT, views.EMBED, primitives.UNFOLD, primitives.PIECES, indexing.GATHER}
@@ -38,6 +39,7 @@ class _Cost(NamedTuple):
     reads: Mapping[Value, int]  # the bytes of each array that is loaded
     follows_reduction: bool = False  # it is pointwise work on a reduction's results, which that kernel does for nothing
     depth: int = 0
+    branches: int = 1
 
 
 def is_strided_view(node: Node, places: Mapping[Value, Place]) -> bool:
@@ -81,6 +83,7 @@ def find_stages(nodes: Sequence[Node], uses: Uses, places: Mapping[Value, Place]
             or cost.work > (MOST_WINDOW_WORK if y in windowed else MOST_WORK)
             or len(cost.reads) > MOST_ARRAYS
             or cost.depth > MOST_DEPTH
+            or cost.branches > MOST_BRANCHES
             or (cost.follows_reduction and times > 1)
             or (y in reduced and _transposes(node, found, places))
             or (cost.reads and costs.is_worth_storing(y, extra, times, sum(cost.reads.values()), readers))
@@ -121,7 +124,9 @@ def _computed(node: Node, operands: Sequence[_Cost]) -> _Cost:
     follows = node.op is POINTWISE and any(
         c.follows_reduction and x.size == node.output.size for x, c in distinct.items()
     )
-    return _Cost(work, reads, follows, 1 + max((each.depth for each in operands), default=0))
+    depth, branches = max([0, *(each.depth for each in operands)]), max([1, *(each.branches for each in operands)])
+    own = 2 * len(node.params["pieces"]) - 1 if node.op is primitives.PIECES else 3 if node.op is views.RESHAPE else 1
+    return _Cost(work, reads, follows, depth + 1, branches * own)
 
 
 def _demand(

@@ -38,7 +38,7 @@ class Sweep:
         self.program, self.context, self._inputs = program, context, inputs
         self.nodes = program.nodes()
         self.original = self.nodes[0] if self.nodes else None  # of the node that a rule is shown
-        self.shared: dict[Hashable, Value] = {}  # for rules that replace several nodes by one
+        self.shared: dict[Hashable, Value | None] = {}  # for rules that replace several nodes by one
         self._reads: Counter[Value] = Counter()
 
     @cached_property

@@ -13,11 +13,13 @@ from cudnn_cy._compiler.primitives import COMBINE, COPY, UNFOLD
 from cudnn_cy._core import dtypes
 from cudnn_cy._ir import indexing, linear, pooling, promotion, tables, views
 from cudnn_cy._ir.graph import Node, Shape, Value
-from cudnn_cy._ir.pointwise import cast, pointwise, where, widen
+from cudnn_cy._ir.leaves import literal
+from cudnn_cy._ir.pointwise import POINTWISE, cast, pointwise, where, widen
 from cudnn_cy._ir.pooling import Windows
 from cudnn_cy._ir.reduction import reduce
 
 MOST_UNROLLED = 32  # elements of a window
+MOST_TABULATED = 1 << 16  # pairs of a window and a position in it, along one axis
 
 
 def _over_taps(mode: str, x: Value, axes: Sequence[int]) -> Value:
@@ -112,6 +114,37 @@ def _covered(windows: Windows, axis: int, length: int) -> np.ndarray[Shape, np.d
     return np.where((positions >= 0) & (positions < length), positions, -1)
 
 
+def _is_tabulated(windows: Windows, axis: int) -> bool:
+    return windows.size[axis] * windows.counts[axis] <= MOST_TABULATED or windows.dilation[axis] > 1
+
+
+def _covering(xs: Sequence[Value], windows: Windows, axis: int, length: int) -> tuple[list[Value], Value]:
+    """`axis` of each array becomes two: the windows that may cover an element, and the element.
+
+    The last result has those two axes alone: the element's position in that window, or -1 if it is not covered.
+    """
+    size, stride, padding, _, count = (each[axis] for each in windows)
+    rank, depth = xs[0].ndim, -(-size // stride)
+    if _is_tabulated(windows, axis):
+        entries = indexing.readers(_covered(windows, axis, length), length)
+        taken = [_taken(x, axis + 2, np.where(entries < 0, -1, entries % count)) for x in xs]
+        return taken, tables.table(np.where(entries < 0, -1, entries // count), "int32")
+    position = indexing.iota((1, length)) + padding
+    window = POINTWISE(position, literal(stride), mode="div", dtype=position.dtype, compute=position.dtype, weak=False)
+    window = window - indexing.iota((depth, 1))
+    tap = position - window * stride
+    flat = views.reshape(window, views.with_axis((1,) * rank, axis + 2, window.size))
+    shapes = [(*x.shape[: axis + 2], depth, length, *x.shape[axis + 3 :]) for x in xs]
+    taken = [views.reshape(indexing.GATHER(x, flat, axis=axis + 2), shape) for x, shape in zip(xs, shapes, strict=True)]
+    for outside in (pointwise("ge", tap, size), pointwise("lt", window, 0), pointwise("ge", window, count)):
+        tap = where(outside, -1, tap)
+    return taken, tap
+
+
+def _on_axes(matrix: Value, axis: int, rank: int) -> Value:
+    return views.reshape(matrix, (1,) * axis + matrix.shape + (1,) * (rank - axis - 2))
+
+
 def pool_backward(node: Node, sweep: Sweep) -> Value:
     """Each element sums over the windows that cover it."""
     (dy, *forward), windows, shape = node.inputs, node.params["windows"], node.output.shape
@@ -120,15 +153,20 @@ def pool_backward(node: Node, sweep: Sweep) -> Value:
         if _is_global(windows, shape[2:]):
             return views.broadcast_to(cast(dx, dy.dtype), shape)
         for axis, length in enumerate(shape[2:]):
-            dx = indexing.resample_back(dx, axis + 2, length, _covered(windows, axis, length))
+            if _is_tabulated(windows, axis):
+                dx = indexing.resample_back(dx, axis + 2, length, _covered(windows, axis, length))
+            else:
+                (terms,), own = _covering([dx], windows, axis, length)
+                dx = _over_taps(
+                    "sum", where(pointwise("ge", _on_axes(own, axis + 2, terms.ndim), 0), terms, 0), [axis + 2]
+                )
         return cast(dx, dy.dtype)
     best, shares = _best_taps(forward[0], forward[1], windows), dy
     tap: Value | int = 0
     for axis, length in reversed(list(enumerate(shape[2:]))):
-        entries, count = indexing.readers(_covered(windows, axis, length), length), windows.counts[axis]
-        best, shares = (_taken(x, axis + 2, np.where(entries < 0, -1, entries % count)) for x in (best, shares))
-        own = np.where(entries < 0, -math.prod(windows.size), entries // count * math.prod(windows.size[axis + 1 :]))
-        tap = tap + _table(own, 2 * axis + 2, 2 * len(shape) - 2, "int32")
+        (best, shares), own = _covering([best, shares], windows, axis, length)
+        own = where(pointwise("lt", own, 0), -math.prod(windows.size), own * math.prod(windows.size[axis + 1 :]))
+        tap = tap + _on_axes(own, 2 * axis + 2, 2 * len(shape) - 2)
     return cast(_over_windows("sum", where(pointwise("eq", best, tap), shares, 0)), dy.dtype)
 
 
