@@ -189,6 +189,7 @@ def get_convolution_2d_descriptor(conv_desc):
     cdef int c_dilation_w = <int>0
     cdef capi.cudnnConvolutionMode_t c_mode = <capi.cudnnConvolutionMode_t>0
     cdef capi.cudnnDataType_t c_compute_type = <capi.cudnnDataType_t>0
+    _checks.has_rank(_checks.Given("get_convolution_2d_descriptor: conv_desc", conv_desc))
     with nogil:
         _result = capi.cudnnGetConvolution2dDescriptor(
             <capi.cudnnConvolutionDescriptor_t>c_conv_desc.ptr,
@@ -328,6 +329,11 @@ def get_convolution_2d_forward_output_dim(conv_desc, input_tensor_desc, filter_d
     cdef int c_c = <int>0
     cdef int c_h = <int>0
     cdef int c_w = <int>0
+    _checks.has_rank(
+        _checks.Given("get_convolution_2d_forward_output_dim: conv_desc", conv_desc),
+        _checks.Given("get_convolution_2d_forward_output_dim: input_tensor_desc", input_tensor_desc),
+        _checks.Given("get_convolution_2d_forward_output_dim: filter_desc", filter_desc),
+    )
     with nogil:
         _result = capi.cudnnGetConvolution2dForwardOutputDim(
             <capi.cudnnConvolutionDescriptor_t>c_conv_desc.ptr,

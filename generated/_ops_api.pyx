@@ -125,6 +125,7 @@ def get_tensor_4d_descriptor(tensor_desc):
     cdef int c_c_stride = <int>0
     cdef int c_h_stride = <int>0
     cdef int c_w_stride = <int>0
+    _checks.has_rank(_checks.Given("get_tensor_4d_descriptor: tensor_desc", tensor_desc))
     with nogil:
         _result = capi.cudnnGetTensor4dDescriptor(
             <capi.cudnnTensorDescriptor_t>c_tensor_desc.ptr,
@@ -954,6 +955,7 @@ def get_filter_4d_descriptor(filter_desc):
     cdef int c_c = <int>0
     cdef int c_h = <int>0
     cdef int c_w = <int>0
+    _checks.has_rank(_checks.Given("get_filter_4d_descriptor: filter_desc", filter_desc))
     with nogil:
         _result = capi.cudnnGetFilter4dDescriptor(
             <capi.cudnnFilterDescriptor_t>c_filter_desc.ptr, &c_data_type, &c_format, &c_k, &c_c, &c_h, &c_w
@@ -1232,6 +1234,7 @@ def get_pooling_2d_descriptor(pooling_desc):
     cdef int c_horizontal_padding = <int>0
     cdef int c_vertical_stride = <int>0
     cdef int c_horizontal_stride = <int>0
+    _checks.has_rank(_checks.Given("get_pooling_2d_descriptor: pooling_desc", pooling_desc))
     with nogil:
         _result = capi.cudnnGetPooling2dDescriptor(
             <capi.cudnnPoolingDescriptor_t>c_pooling_desc.ptr,
@@ -1394,6 +1397,10 @@ def get_pooling_2d_forward_output_dim(pooling_desc, input_tensor_desc):
     cdef int c_c = <int>0
     cdef int c_h = <int>0
     cdef int c_w = <int>0
+    _checks.has_rank(
+        _checks.Given("get_pooling_2d_forward_output_dim: pooling_desc", pooling_desc),
+        _checks.Given("get_pooling_2d_forward_output_dim: input_tensor_desc", input_tensor_desc),
+    )
     with nogil:
         _result = capi.cudnnGetPooling2dForwardOutputDim(
             <capi.cudnnPoolingDescriptor_t>c_pooling_desc.ptr,
