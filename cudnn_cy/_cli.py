@@ -1,6 +1,7 @@
 """The cudnn-cy command."""
 
 import argparse
+import sys
 from collections.abc import Sequence
 
 from cudnn_cy import __version__
@@ -16,13 +17,24 @@ def main(argv: Sequence[str] | None = None) -> int:
     cache.add_argument("--clear", action="store_true", help="remove them first")
     cache.set_defaults(command=_cache)
     doctor = commands.add_parser("doctor", help="show the copies of cuDNN, the driver and the GPUs, and check them")
+    doctor.add_argument("--numerics", action="store_true", help="instead, test results on this GPU for about a minute")
+    doctor.add_argument("--graphs", type=int, default=64, metavar="N", help="how many random graphs --numerics tries")
     doctor.set_defaults(command=_doctor)
     return codegen.run(parser.parse_args(argv))
 
 
 def _doctor(arguments: argparse.Namespace) -> int:
+    from cudnn_cy._core.errors import LibraryError, NoDeviceError
     from cudnn_cy._doctor import diagnose
 
+    if arguments.numerics:
+        from cudnn_cy._numerics import report
+
+        try:
+            return codegen.SUCCESS if report.diagnose(max(arguments.graphs, 0)) else codegen.CHECK_FAILED
+        except (LibraryError, NoDeviceError) as error:
+            print(f"error: --numerics needs cuDNN and a GPU. {error}", file=sys.stderr)
+            return codegen.CHECK_FAILED
     return codegen.SUCCESS if diagnose() else codegen.CHECK_FAILED
 
 

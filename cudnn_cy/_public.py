@@ -12,6 +12,7 @@ from cudnn_cy._core.errors import DriverError, LibraryError, NoDeviceError, Veri
 from cudnn_cy._core.pickling import rebuild
 from cudnn_cy._ops import exports as _operations
 from cudnn_cy._ops.exports import *  # noqa: F403
+from cudnn_cy._runtime.generator import manual_seed
 from cudnn_cy._tracing.constants import constant
 from cudnn_cy._tracing.options import options
 from cudnn_cy._tracing.vjp import vjp
@@ -21,9 +22,9 @@ from cudnn_cy.layers import Pipeline
 
 __all__ = ["DeviceArray", "DriverError", "LibraryError", "NoDeviceError", "asarray", "empty"]
 __all__ += ["Step", "Tensor", "VerificationError", "describe_gpu"]
-__all__ += ["Graph", "Pipeline", "Plan", "Spec", "constant", "fuse", "options", "rebuild", "vjp"]
+__all__ += ["Graph", "Pipeline", "Plan", "Spec", "constant", "fuse", "manual_seed", "options", "rebuild", "vjp"]
 __all__ += vars(_operations)["__all__"]
 __all__ += _errors.__all__
 
-for _function in (asarray, constant, describe_gpu, empty, fuse, options, vjp):  # as pickle is to name them
+for _function in (asarray, constant, describe_gpu, empty, fuse, manual_seed, options, vjp):  # as pickle is to name them
     _function.__module__ = "cudnn_cy"

@@ -4,10 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from cudnn_cy._compiler import errata as _errata
-from cudnn_cy._compiler.errata import Erratum, entries
+from cudnn_cy._compiler.cudnn import faults as _faults
+from cudnn_cy._compiler.errata import Erratum
 from cudnn_cy._tracing import signature_tables as _signature_tables
 
 __all__ = ["Erratum", "add", "entries", "remove"]
+
+
+def entries() -> list[Erratum]:
+    """The errata in force: the package's, those of the file that CUDNN_CY_ERRATA names, and those that were added."""
+    return [*_faults.errata(), *_errata.of_the_user()]
 
 
 def add(reason: str, operations: str | Sequence[str], **conditions: Any) -> Erratum:

@@ -5,7 +5,6 @@ import pytest
 from support.running import check, execute, normal
 
 import cudnn_cy as dnn
-from cudnn_cy._tracing import trace
 
 
 def tensor(*shape):
@@ -44,19 +43,14 @@ def test_arrays_larger_than_any_gpu_are_still_planned():
     assert dnn.fuse(dnn.relu).compile(dnn.Spec((2**24, 2**24), "float16"), target="h100").outputs[0].shape[0] == 2**24
 
 
-def test_a_loop_without_end_is_stopped(monkeypatch, caplog):
+def test_a_loop_without_end_is_stopped():
     @dnn.fuse
     def forever(x):
         while True:
             x = x + 1
 
-    assert trace.MAX_OPERATIONS == 1_000_000
-    monkeypatch.setattr(trace, "MAX_OPERATIONS", 1000)
-    monkeypatch.setattr(trace, "SUSPICIOUS_OPERATIONS", 100)
-    with pytest.raises(ValueError, match="forever: a graph holds at most 1,000 operations"):
+    with pytest.raises(ValueError, match="forever: a graph holds at most 100,000 operations"):
         forever(np.ones(4))
-    [warning] = caplog.messages
-    assert warning.startswith("forever: the graph has 100 operations, and grows. A Python loop")
 
 
 def chain(x):

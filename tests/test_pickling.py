@@ -70,7 +70,7 @@ def test_the_committed_samples_compute_what_they_did(path, run):
 
 def test_the_samples_hold_every_primitive_and_layer():
     """A new one needs a new sample. The compiler alone makes some, and a scalar is in the plan."""
-    primitives, classes = {"packed_ctc_loss", "scalar"}, {"Layer"}
+    primitives, classes = {"scalar"}, {"Layer"}
     primitives |= {op.name for op in vars(compiler_primitives).values() if isinstance(op, Primitive)}
     for path in SAMPLES:
         for name in ("graph", "random graph"):

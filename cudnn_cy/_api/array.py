@@ -9,6 +9,7 @@ import numpy as np
 from cudnn_cy._api.operators import Operators
 from cudnn_cy._core import array as core
 from cudnn_cy._core import dtypes, host, inspection, pickling, shapes
+from cudnn_cy._tracing.trace import Traced, active_trace
 
 # Beyond this, repr would copy more than it is worth to show a few corner values.
 _MAX_BYTES_SHOWN = 1 << 24
@@ -18,7 +19,8 @@ class DeviceArray(core.ArrayBase, Operators):
     """An array in GPU memory, made by `asarray` or `empty`.
 
     `numpy()` copies it to the host. Other libraries take it without a copy, through DLPack or
-    `__cuda_array_interface__`. Its operators and methods run on the GPU and give new arrays, never views.
+    `__cuda_array_interface__`. Its operators and methods run on the GPU. Indexing, reshaping and transposing give
+    views, as in PyTorch.
     """
 
     __module__ = "cudnn_cy"
@@ -48,14 +50,28 @@ class DeviceArray(core.ArrayBase, Operators):
     def __reduce__(self) -> tuple[Any, ...]:
         return pickling.reduced("array", **pickling.elements(self))
 
+    def __setitem__(self, index: object, value: object) -> None:
+        part = self if active_trace() or isinstance(value, Traced) else self[index]
+        Operators.__setitem__(part, index if part is self else ..., value)
+
+    def numpy(self) -> np.ndarray[Any, Any]:
+        """A copy on the host, in the same layout, once the work that writes the array has finished.
+
+        bfloat16 and float8 come as the types of ml_dtypes if that is installed, and otherwise exactly, as float32.
+        """
+        _refuse_in_trace()
+        return super().numpy()
+
     def item(self) -> bool | int | float:
         """The only element, as a Python number."""
+        _refuse_in_trace()
         if self.size != 1:
             raise ValueError(f"Only an array of one element has a single value; this one has shape {self.shape}.")
         return cast(bool | int | float, self._values().item())
 
     def tolist(self) -> Any:
         """The elements as nested lists of Python numbers."""
+        _refuse_in_trace()
         return self._values().tolist()
 
     def _values(self) -> np.ndarray[Any, Any]:
@@ -65,6 +81,14 @@ class DeviceArray(core.ArrayBase, Operators):
 
 
 core.set_array_class(DeviceArray)
+
+
+def _refuse_in_trace() -> None:
+    if trace := active_trace():
+        raise ValueError(
+            f"{trace.name}: it reads an array's elements while it is traced. That happens only once, so later calls "
+            "would use stale values. Use the array itself, or read it outside the function."
+        )
 
 
 def asarray(obj: object, dtype: Any = None) -> DeviceArray:

@@ -24,6 +24,8 @@ from cudnn_cy._tracing.trace import Trace, Traced
 class Fused(TracedFunction):
     """What `fuse` returns."""
 
+    _runs_callers_code = True
+
     def __repr__(self) -> str:
         return f"<fused function {self._name}>"
 
@@ -48,7 +50,7 @@ class Fused(TracedFunction):
         """The Plan for these arguments, in which a Spec may stand for any array.
 
         Keywords are options, unless the function has a parameter of that name. `target` plans for a GPU that need not
-        be here: "h100", or the text or the path of a description.
+        be here: "a100", "h100", "b200", or the text or the path of a description.
         """
         parameters = self._signature.parameters
         own = {name: kwargs.pop(name) for name in list(kwargs) if name in POLICY_FIELDS and name not in parameters}
@@ -89,7 +91,7 @@ def fuse(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
 
     The body runs once for each signature. Arrays and floats among the arguments are run-time values; ints, bools,
     strings, None and other hashable objects are part of the signature; tuples, lists and dicts nest. A closed-over
-    array is held by reference: changes in place are seen, rebinding the name is not.
+    array is held by reference. If a variable or an attribute that the body reads has changed, it is traced again.
 
     The result also takes `out=`. `options` are those of `cudnn_cy.options` but `stream`, and take precedence over it.
     """

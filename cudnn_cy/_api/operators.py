@@ -117,7 +117,7 @@ class Operators:
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self, index: object) -> Any:
-        """The elements that integers, slices, None and Ellipsis select: a new array, not a view."""
+        """The elements that integers, slices, None and Ellipsis select."""
         return indexing.getitem(self, indexing.key_of(index))
 
     def __setitem__(self, index: object, value: object) -> None:

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 
 from cudnn_cy import bindings as b
-from cudnn_cy._compiler import errata, link, listing, places, planning
+from cudnn_cy._compiler import link, listing, places, planning, primitives
+from cudnn_cy._compiler.checking import trust
 from cudnn_cy._compiler.checking.verification import Verifier
-from cudnn_cy._compiler.context import Context, Strategy
+from cudnn_cy._compiler.context import Context, Refused, Strategy
+from cudnn_cy._compiler.cudnn import faults
+from cudnn_cy._compiler.cudnn.calls import BackendCall
+from cudnn_cy._compiler.cudnn.faults.record import experiment
 from cudnn_cy._compiler.errata import Erratum
 from cudnn_cy._compiler.passes import scalars
 from cudnn_cy._compiler.planning import Layout, Overlap, Planned, Request
@@ -27,6 +31,7 @@ from cudnn_cy._runtime.executable import Executable
 
 # From this many convolutions on, one change of layout at each end costs less than cuDNN's own inside each of them.
 CHANNELS_LAST_FROM = 3
+STEP_BYTES = 16 << 10  # of host memory, with its nodes
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,8 @@ class Compiled:
     memory: int  # bytes of temporaries and workspace
     report: Report
     passes: Callable[[], str]  # runs them again, and prints each one's result
+    is_random: bool
+    host_bytes: int  # an estimate of what it holds
     verifier: Verifier | None = None  # it must have passed before the executable runs
 
     @property
@@ -45,7 +52,7 @@ class Compiled:
 
 def usual_strategy(program: Program) -> Strategy:
     is_network = sum(node.op in linear.CONVOLUTIONS for node in program.nodes()) >= CHANNELS_LAST_FROM
-    return Strategy(channels_last=is_network, padded_channels=is_network)
+    return Strategy(channels_last=is_network, padded_channels=is_network, compiled_epilogues=experiment.fuses)
 
 
 def compile_program(
@@ -62,8 +69,11 @@ def compile_program(
     policy = replace(policy, verify=False)  # the engines that are checked are those that run unchecked
     program, derive = scalars.hoist_scalars(program)
     request, strategy = Request(program, layouts, overlaps, row_major), usual_strategy(program)
-    in_force = [each for each in (*errata.entries(), *more_errata) if errata.concerns(each, target)]
-    context = functools.partial(Context, policy, target, errata=in_force)
+    in_force = [*faults.errata_for(target), *more_errata]
+    unchecked: dict[Hashable, Refused] = {}  # the steps for whose check there was no memory
+
+    def context(strategy: Strategy) -> Context:
+        return Context(policy, target, strategy, in_force, refusals=dict(unchecked))
 
     def planned_by(strategy: Strategy) -> Planned:
         return planning.plan(request, context(strategy))
@@ -80,11 +90,15 @@ def compile_program(
         ):
 
             def built_by(strategy: Strategy) -> Planned:
-                while True:  # the cache remembers an engine that failed to build, so the next round goes another way
+                while True:  # the cache remembers an engine that has failed, so the next round goes another way
                     planned = planned_by(strategy)
                     if policy.autotune:
                         engines.tune(planned.calls, target, workshop, progress)
-                    if link.build_all(planned.calls, target):
+                    trials = trust.pending(
+                        planned.calls, Context(policy, target, strategy, in_force, refusals=unchecked)
+                    )
+                    is_built = link.build_all([*planned.calls, *(x for each in trials for x in each.calls)], target)
+                    if is_built and all([each.passes(workshop) for each in trials]):
                         return planned
 
             def race(rivals: Sequence[Strategy]) -> int:
@@ -110,9 +124,11 @@ def compile_program(
     summary += "" if driver.is_loadable() else "; without a CUDA driver, cuDNN offers no engine that compiles"
     report = Report(program, linker.calls, planned.homes, summary)
     passes = functools.partial(listing.of_passes, request, context(strategy), report)
-    return Compiled(
-        tuple(place.strides for place in planned.outputs), executable, linker.arena, report, passes, verifier
-    )
+    is_random = any(node.op is primitives.RANDOM_KEY for call in linker.calls for node in call.nodes[:1])
+    choices = {call.choice for call in linker.calls if isinstance(call, BackendCall)}
+    host_bytes = STEP_BYTES * count + sum(choice.host_bytes for choice in choices)
+    strides = tuple(place.strides for place in planned.outputs)
+    return Compiled(strides, executable, linker.arena, report, passes, is_random, host_bytes, verifier)
 
 
 def _compile_reference(program: Program, target: Target, avoided: Sequence[Erratum]) -> Executable:

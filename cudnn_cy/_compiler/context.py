@@ -32,6 +32,7 @@ class Context:
     target: Target
     strategy: Strategy
     errata: Sequence[Erratum]
+    is_reference: bool = False  # for a check: no step is fused, and no product compiles at run time
     refusals: dict[Hashable, Refused] = field(default_factory=dict)
     detours: dict[str, str] = field(default_factory=dict)  # by operation: why it is not one step, for `explain()`
 

@@ -19,6 +19,7 @@ class Epilogue(NamedTuple):
     skip: Value | None = None
     bias: Value | None = None
     activation: str | None = None
+    obstacle: Exception | None = None  # why a longer one was refused
 
     @property
     def result(self) -> Value:

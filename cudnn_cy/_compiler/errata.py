@@ -1,4 +1,4 @@
-"""Engines that are known to be wrong, as data: the package's own, those of the user's file, and those added since."""
+"""Engines that are known to be wrong, as data that users can add to. The package's own are in cudnn/faults."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ import os
 import re
 import tomllib
 from collections.abc import Sequence
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -119,15 +118,20 @@ def _is_within(name: str, text: str, *number: int) -> bool:
 
 
 def concerns(erratum: Erratum, target: Target) -> bool:
-    """Whether it is about this GPU and the loaded cuDNN."""
-    version, (major, minor) = b.get_version(), target.capability
+    return is_in_scope(erratum.cudnn, erratum.gpus, target)
+
+
+def is_in_scope(cudnn: str, gpus: Sequence[str], target: Target | None) -> bool:
+    """Whether these releases include the loaded cuDNN, and these GPUs the target."""
+    version = b.get_version()
 
     def names_it(gpu: str) -> bool:
-        is_capability = re.fullmatch(r"\d\d?(\.\d)?", gpu)
+        assert target is not None
+        (major, minor), is_capability = target.capability, re.fullmatch(r"\d\d?(\.\d)?", gpu)
         return gpu in (f"{major}", f"{major}.{minor}") if is_capability else gpu.lower() in target.name.lower()
 
-    is_release = _is_within("cudnn", erratum.cudnn, version // 10000, version // 100 % 100, version % 100)
-    return is_release and (not erratum.gpus or any(map(names_it, erratum.gpus)))
+    is_release = _is_within("cudnn", cudnn, version // 10000, version // 100 % 100, version % 100)
+    return is_release and (not gpus or any(map(names_it, gpus)))
 
 
 def matches(erratum: Erratum, step: Sequence[Node]) -> bool:
@@ -150,14 +154,9 @@ def _is_about(erratum: Erratum, node: Node) -> bool:
     return _is_within("elements", erratum.elements, max(value.size for value in values))
 
 
-def entries() -> list[Erratum]:
-    """The errata in force: the package's, those of the file that CUDNN_CY_ERRATA names, and those that were added."""
-    return [*_built_in(), *_of_file(os.environ.get("CUDNN_CY_ERRATA", "")), *added]
-
-
-@functools.cache
-def _built_in() -> list[Erratum]:
-    return _parsed((files("cudnn_cy") / "_compiler" / "errata.toml").read_text())
+def of_the_user() -> list[Erratum]:
+    """Those of the file that CUDNN_CY_ERRATA names, and those that were added."""
+    return [*_of_file(os.environ.get("CUDNN_CY_ERRATA", "")), *added]
 
 
 @functools.lru_cache(maxsize=1)

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cudnn_cy._compiler.calls import Call
 from cudnn_cy._compiler.passes import branches, memory
@@ -36,6 +37,15 @@ def build_all(calls: Sequence[Call], target: Target) -> bool:
     return all([call.build(target) for call in calls])
 
 
+def literal_storage(place: Place) -> NDArray[Any]:
+    with np.errstate(over="ignore"):
+        return np.array([place.buffer.data] * 4).astype(place.dtype)
+
+
+def locate_scalar(index: int, dtype: str) -> tuple[int, int]:
+    return steps.BASE_SCALARS, 16 * index + (0 if dtype == "float64" else 8)
+
+
 class Linker:
     def __init__(self, program: Program, planned: Planned) -> None:
         calls, homes = planned.calls, planned.homes
@@ -47,12 +57,18 @@ class Linker:
         self.addresses: dict[Buffer, int] = {}
         self.keep: list[Any] = []
 
-    def executable(self, target: Target, workshop: Workshop, scalar_count: int, derive: Derive | None) -> Executable:
+    def executable(
+        self, target: Target, workshop: Workshop, scalar_count: int, derive: Derive | None, arena: int | None = None
+    ) -> Executable:
+        """`arena` is an address for the temporaries. Without one, each run takes them from the pool."""
         assert target.device is not None
+        if arena is not None:
+            self.addresses |= {buffer: arena + offset for buffer, offset in self.offsets.items()}
         self._make_constants(target, workshop)
         linked = [call.link(self.locate, target) for call in self.calls]
         arrays = len(self.program.inputs) + len(self.program.outputs)
-        return Executable(target.device, linked, self.arena, arrays, scalar_count, derive, self.keep, self.waits())
+        size = self.arena if arena is None else 0
+        return Executable(target.device, linked, size, arrays, scalar_count, derive, self.keep, self.waits())
 
     def waits(self) -> list[list[int]] | None:
         return branches.predecessors(self.calls, self.offsets, self.homes, self.shared)
@@ -62,11 +78,10 @@ class Linker:
             return steps.BASE_ABSOLUTE, 0
         buffer = self.homes.get(place.buffer, place.buffer)
         if buffer.kind == "literal":
-            with np.errstate(over="ignore"):
-                self.keep.append(np.array([buffer.data] * 4).astype(place.dtype))
+            self.keep.append(literal_storage(place))
             return steps.BASE_ABSOLUTE, self.keep[-1].ctypes.data
         if buffer.kind == "scalar":
-            return steps.BASE_SCALARS, 16 * buffer.index + (0 if place.dtype == "float64" else 8)
+            return locate_scalar(buffer.index, place.dtype)
         if buffer.kind in ("input", "output"):
             skipped = len(self.program.inputs) if buffer.kind == "output" else 0
             return steps.BASE_FIRST_ARRAY + skipped + buffer.index, place.byte_offset

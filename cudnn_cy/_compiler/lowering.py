@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
 from cudnn_cy._compiler import errata, places, primitives
 from cudnn_cy._compiler.calls import Call
 from cudnn_cy._compiler.context import Context, Refused
 from cudnn_cy._compiler.kernels import calls as kernel_calls
-from cudnn_cy._compiler.places import FULL_ALIGNMENT, Order, Place
+from cudnn_cy._compiler.places import FULL_ALIGNMENT, Buffer, Order, Place
 from cudnn_cy._ir.graph import Node, Value
 
 
@@ -22,11 +23,18 @@ class Lowering:
         self.calls: list[Call] = []
         self.ruled_out: list[str] = []  # by the errata, for the group that is being lowered
         self._copies: dict[tuple[Place, Order], Place] = {}
+        self._copiers: defaultdict[Buffer, list[Call]] = defaultdict(list)
 
     def copy(self, source: Place, target: Place) -> None:
         """`source` may be a number on the host, or of a shape that broadcasts."""
         if target.size:
             self.calls.append(kernel_calls.copy(source.broadcast(target.shape), target, self.target))
+            self._copiers[target.buffer].append(self.calls[-1])
+
+    def copies_for(self, reads: Sequence[Place], given: Collection[Buffer]) -> list[Call]:
+        """The calls of `copy` that make these places of the `given` buffers, in order."""
+        copiers = [call for x in reads if x.buffer not in given for call in self._copiers.get(x.buffer, ())]
+        return [each for call in copiers for each in (*self.copies_for(call.reads, given), call)]
 
     def dense(self, place: Place, order: Order | None = None) -> Place:
         """The same elements with no gaps, fully aligned and in `order` (by default row-major); copied if need be."""

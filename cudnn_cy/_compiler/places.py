@@ -14,7 +14,7 @@ from cudnn_cy._ir import leaves, views
 from cudnn_cy._ir.graph import Node, Shape, Value
 
 Order = tuple[int, ...]  # axes, from the slowest to the fastest
-Kind = Literal["input", "output", "temporary", "constant", "scalar", "literal"]
+Kind = Literal["input", "output", "temporary", "constant", "scalar", "literal", "runtime"]
 FULL_ALIGNMENT = 16
 INDEX_LIMIT = 2**31  # the fixed-function calls and cuBLASLt count elements in 32 bits
 
@@ -189,3 +189,8 @@ def view(node: Node, source: Place) -> Place | None:
     if node.op is views.SLICE:
         return source.slice(params["starts"], params["shape"], params["steps"])
     return source.reshape(params["shape"])
+
+
+# Memory of the runtime's, which generated kernels may use: a call's random key from the caller's library, or a null
+# address; the seed and the counter of our own generator; and where an index out of range is reported.
+GIVEN_KEY, GENERATOR, MAILBOX = (Place(Buffer("runtime"), (size,), (1,), "int64") for size in (1, 2, 1))

@@ -43,4 +43,4 @@ PRODUCTS = (*linear.CONVOLUTIONS, linear.MATMUL)
 ATTENTIONS = (attention.ATTENTION, attention.ATTENTION_BACKWARD)
 RECURRENTS = (recurrent.RECURRENT, recurrent.RECURRENT_BACKWARD)
 # These are steps of their own, which read their operands from memory. All else is part of a generated kernel.
-STANDALONE = {*PRODUCTS, *ATTENTIONS, *RECURRENTS, attention.KEPT, ctc.PACKED_CTC, sampling.SAMPLE_BACKWARD, RANDOM_KEY}
+STANDALONE = {*PRODUCTS, *ATTENTIONS, *RECURRENTS, attention.KEPT, ctc.CTC, sampling.SAMPLE_BACKWARD, RANDOM_KEY}

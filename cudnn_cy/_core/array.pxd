@@ -14,5 +14,9 @@ cdef class ArrayBase(Viewable):
     cdef int queued_on(self, void* stream, bint wrote, object stream_owner) except -1
 
 
+# The array that holds `stream` and `stream_owner` for all its views.
+cdef inline ArrayBase whole(ArrayBase array):
+    return array if array.base is None else <ArrayBase>array.base
+
 # A DeviceArray with the dtype, device, shape and strides of `layout`, in new memory.
 cdef ArrayBase new_array(const View* layout, void* stream, object stream_owner)

@@ -1,13 +1,11 @@
 """An array in GPU memory, and the protocols through which other libraries take it."""
 
-from cpython.list cimport PyList_GetItem
-from cpython.object cimport PyObject
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid, PyCapsule_New
 from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdint cimport int64_t, uintptr_t
 from libc.stdlib cimport calloc, free
 
-from cudnn_cy._core cimport driver
+from cudnn_cy._core cimport driver, mailbox
 from cudnn_cy._core.dlpack cimport (
     DEVICE_CPU,
     DEVICE_CUDA,
@@ -25,6 +23,7 @@ from cudnn_cy._core.inspection cimport (
     byte_bounds,
     element_count,
     item_size,
+    last_stream,
     read_view,
     stream_of,
 )
@@ -37,7 +36,6 @@ from cudnn_cy._core import dtypes, host
 
 cdef extern from "Python.h":
     int Py_IsInitialized() nogil
-    Py_ssize_t references "Py_REFCNT"(PyObject* value)
 
 
 cdef class ArrayBase(Viewable):
@@ -48,8 +46,9 @@ cdef class ArrayBase(Viewable):
 
     cdef int ready_on(self, void* stream) except -1:
         # A capture cannot wait for work outside it; whoever starts one has to finish that work first.
-        if stream != self.stream and driver.capturing(stream) == driver.capturing(self.stream):
-            driver.wait_for(stream, self.stream)
+        cdef void* own = last_stream(self)
+        if stream != own and driver.capturing(stream) == driver.capturing(own):
+            driver.wait_for(stream, own)
         return 0
 
     cdef int queued_on(self, void* stream, bint wrote, object stream_owner) except -1:
@@ -57,9 +56,10 @@ cdef class ArrayBase(Viewable):
             self.memory.used_on(stream)
         elif stream != NULL:
             keep_for_capture(stream, self.owner)
-        if wrote and stream != self.stream:
-            self.stream = stream
-            self.stream_owner = stream_owner
+        cdef ArrayBase base = whole(self)
+        if wrote and driver.for_any_thread(stream) != base.stream:
+            base.stream = driver.for_any_thread(stream)
+            base.stream_owner = stream_owner
         return 0
 
     @property
@@ -74,7 +74,7 @@ cdef class ArrayBase(Viewable):
     @property
     def dtype(self):
         """The name of the element type, such as "float16"."""
-        return dtypes.name(self.view.dtype)
+        return dtypes.Name(dtypes.name(self.view.dtype))
 
     @property
     def ndim(self):
@@ -100,10 +100,6 @@ cdef class ArrayBase(Viewable):
         return <uintptr_t>self.view.data
 
     def numpy(self):
-        """A copy on the host, in the same layout, once the work that writes the array has finished.
-
-        bfloat16 and float8 come as the types of ml_dtypes if that is installed, and otherwise exactly, as float32.
-        """
         return host.from_storage(to_host(self), self.dtype)
 
     def __array__(self, dtype=None, copy=None):
@@ -117,13 +113,15 @@ cdef class ArrayBase(Viewable):
         if storage.name != self.dtype:
             raise AttributeError(f"__cuda_array_interface__ cannot describe {self.dtype}; use DLPack.")
         strides = tuple([stride * storage.itemsize for stride in self.strides])
+        if self.memory is not None:  # the consumer does not say on which stream it will use the array
+            self.memory.lent_to_any()
         return {
             "version": 3,
             "data": (self.ptr if self.size else 0, self.view.read_only),
             "shape": self.shape,
             "strides": None if is_row_major(&self.view) else strides,
             "typestr": storage.str,
-            "stream": <uintptr_t>self.stream or 1,
+            "stream": <uintptr_t>last_stream(self) or 1,
         }
 
     def __dlpack_device__(self):
@@ -174,18 +172,18 @@ cdef ArrayBase new_array(const View* layout, void* stream, object stream_owner):
     array.view.data = <char*>array.memory.data - low
     array.view.library = LIBRARY_OTHER
     array.view.read_only = False
-    array.stream = stream
+    array.stream = driver.for_any_thread(stream)
     array.stream_owner = stream_owner
     return array
 
 
 cdef ArrayBase duplicate(ArrayBase source):
-    cdef ArrayBase array = new_array(&source.view, source.stream, source.stream_owner)
+    cdef ArrayBase array = new_array(&source.view, last_stream(source), whole(source).stream_owner)
     cdef int64_t low, high
     byte_bounds(&source.view, &low, &high)
     if high > low:
         driver.check(driver.cu.MemcpyDtoDAsync(array.memory.data, <char*>source.view.data + low, high - low,
-                                               source.stream))
+                                               array.stream))
     return array
 
 
@@ -199,7 +197,7 @@ cdef bint is_row_major(const View* view) noexcept:
     return True
 
 
-def uninitialized(tuple shape, tuple strides, str dtype, device=None, stream=None):
+def uninitialized(tuple shape, tuple strides, dtype, device=None, stream=None):
     """A new array. The caller has checked that sizes and strides are not negative and do not overflow."""
     cdef View layout
     cdef int axis
@@ -214,7 +212,7 @@ def uninitialized(tuple shape, tuple strides, str dtype, device=None, stream=Non
     return new_array(&layout, driver.as_stream(stream), stream)
 
 
-def from_host(storage, str dtype, device=None, stream=None):
+def from_host(storage, dtype, device=None, stream=None):
     """A copy on the GPU of dense storage from host.to_storage. It is complete, for any stream, on return."""
     cdef View source
     cdef View layout
@@ -255,6 +253,7 @@ def to_host(ArrayBase array not None):
     cdef View target
     cdef int64_t low, high
     cdef void* previous
+    cdef void* stream = last_stream(array)
     storage = host.storage_dtype(array.dtype)
     byte_bounds(&array.view, &low, &high)
     if high == low:
@@ -264,9 +263,10 @@ def to_host(ArrayBase array not None):
     driver.enter(array.view.device, &previous)
     try:
         with nogil:
-            download(target.data, <char*>array.view.data + low, high - low, array.stream)
+            download(target.data, <char*>array.view.data + low, high - low, stream)
     finally:
         driver.leave(previous)
+    mailbox.check()
     strides = [stride * storage.itemsize for stride in array.strides]
     result = np.ndarray(array.shape, storage, span, -low, strides)
     return result if host.is_dense(array.shape, array.strides) else result.copy(order="K")
@@ -281,21 +281,23 @@ def wrap(source):
     if array.view.device < 0:
         return None
     dtypes.name(array.view.dtype)  # refuses an unsupported type
-    array.stream = stream_of(source, &array.view)
+    array.stream = driver.for_any_thread(stream_of(source, &array.view))
     if array.view.library == LIBRARY_CUPY:
         array.stream_owner = sys.modules["cupy"].cuda.get_current_stream(array.view.device)
     array.view.library = LIBRARY_OTHER
     return array
 
 
-def is_shared(list holder not None):
-    """Whether anything but `holder` has its first item: a variable, another library, a plan or a CUDA graph."""
-    cdef PyObject* item = PyList_GetItem(holder, 0)
-    if references(item) > 1:
-        return True
-    if not isinstance(<object>item, ArrayBase):
-        return False
-    return (<ArrayBase>item).memory is None or references(<PyObject*>(<ArrayBase>item).memory) > 1
+def view_of(ArrayBase source not None, tuple shape, tuple strides, int64_t offset):
+    """An array on part of the same memory. The caller has checked that it lies within `source`."""
+    cdef ArrayBase array = ArrayBase.__new__(array_class)
+    array.base, array.memory, array.owner = whole(source), source.memory, source.owner
+    array.view = source.view
+    array.view.data = <char*>source.view.data + offset * item_size(&source.view)
+    array.view.rank = len(shape)
+    for axis in range(array.view.rank):
+        array.view.shape[axis], array.view.strides[axis] = shape[axis], strides[axis]
+    return array
 
 
 def promise_consumers_wait(ArrayBase array not None):

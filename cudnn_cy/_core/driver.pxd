@@ -36,6 +36,7 @@ cdef struct Api:
     int (*MemGetInfo)(size_t* free, size_t* total) noexcept nogil
     int (*MemAlloc)(void** address, size_t size) noexcept nogil
     int (*MemFree)(void* address) noexcept nogil
+    int (*MemHostAlloc)(void** address, size_t size, unsigned flags) noexcept nogil
     int (*MemcpyHtoDAsync)(void* target, const void* source, size_t size, void* stream) noexcept nogil
     int (*MemcpyDtoHAsync)(void* target, const void* source, size_t size, void* stream) noexcept nogil
     int (*MemcpyDtoDAsync)(void* target, const void* source, size_t size, void* stream) noexcept nogil
@@ -89,6 +90,15 @@ cpdef int activate(int device) except -1 nogil
 # activate(), undone by leave(previous), so that a call on another GPU does not change the caller's current one.
 cdef int enter(int device, void** previous) except -1 nogil
 cdef void leave(void* previous) noexcept nogil
+# For a destructor, on a GPU that has been entered before. It returns what leave() takes.
+cdef void* enter_quietly(int device) noexcept nogil
+
+cdef bint is_forked() noexcept nogil
+
+# A stream that any thread can use to follow the work on `stream`. The per-thread default stream has one handle in all
+# threads, but the legacy default stream waits for each of them.
+cdef inline void* for_any_thread(void* stream) noexcept nogil:
+    return NULL if <size_t>stream == 2 else stream
 
 # 1 if `stream` is being captured into a CUDA graph.
 cdef int capturing(void* stream) except -1 nogil

@@ -23,7 +23,7 @@ cdef list SYMBOLS = b"""
     cuInit cuDriverGetVersion cuGetErrorName cuGetErrorString
     cuDeviceGetCount cuDeviceGetName cuDeviceGetAttribute cuDeviceTotalMem_v2 cuDevicePrimaryCtxRetain
     cuCtxGetCurrent cuCtxSetCurrent cuCtxGetDevice cuCtxSynchronize
-    cuPointerGetAttribute cuMemGetInfo_v2 cuMemAlloc_v2 cuMemFree_v2
+    cuPointerGetAttribute cuMemGetInfo_v2 cuMemAlloc_v2 cuMemFree_v2 cuMemHostAlloc
     cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyDtoDAsync_v2 cuMemsetD8Async cuMemsetD16Async cuMemsetD32Async
     cuEventCreate cuEventDestroy_v2 cuEventRecord cuEventQuery cuEventSynchronize cuEventElapsedTime
     cuStreamCreate cuStreamDestroy_v2 cuStreamQuery cuStreamSynchronize cuStreamWaitEvent cuStreamGetId
@@ -201,13 +201,25 @@ cdef int enter(int device, void** previous) except -1 nogil:
     cu.CtxGetCurrent(&context)
     if context != contexts[device]:
         check(cu.CtxSetCurrent(contexts[device]))
-        previous[0] = context
+        previous[0] = context if context != NULL else <void*>&contexts
     return 0
 
 
 cdef void leave(void* previous) noexcept nogil:
     if previous != NULL:
-        cu.CtxSetCurrent(previous)
+        cu.CtxSetCurrent(NULL if previous == <void*>&contexts else previous)
+
+
+cdef void* enter_quietly(int device) noexcept nogil:
+    cdef void* context = NULL
+    cu.CtxGetCurrent(&context)
+    if context == contexts[device] or cu.CtxSetCurrent(contexts[device]) != SUCCESS:
+        return NULL
+    return context if context != NULL else <void*>&contexts
+
+
+cdef bint is_forked() noexcept nogil:
+    return forked
 
 
 cpdef int activate(int device) except -1 nogil:
@@ -279,9 +291,11 @@ def synchronize(stream=None):
     cdef void* handle = as_stream(stream)
     cdef bint everything = stream is None
     cdef int result
-    activate(current_device())
+    cdef void* previous
+    enter(current_device(), &previous)
     with nogil:
         result = cu.CtxSynchronize() if everything else cu.StreamSynchronize(handle)
+    leave(previous)
     check(result)
 
 

@@ -44,7 +44,28 @@ def canonical(dtype: Any) -> str:
         raise TypeError(f"{dtype!r} is not a dtype. Use one of {', '.join(CODES)}.")
     if text not in CODES:
         raise _unsupported(text)
-    return text
+    return str(text)
+
+
+class Name(str):
+    """The name of a dtype, which also equals that dtype of NumPy, PyTorch or JAX."""
+
+    __slots__ = ()
+    __hash__ = str.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, str):
+            return str.__eq__(self, other)
+        try:
+            return canonical(other) == str(self)
+        except TypeError:
+            return False
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
 
 
 def code(dtype: str) -> int:

@@ -42,7 +42,11 @@ cpdef bint is_array(object value) except -1
 # The base of our own arrays, which read_view copies directly.
 cdef class Viewable:
     cdef View view
-    cdef void* stream           # the stream of the last work that wrote it
+    cdef void* stream           # the stream of the last work that wrote it, unless it has a base
+    cdef Viewable base          # the array that it is a view of, or None
+
+cdef inline void* last_stream(Viewable array) noexcept:
+    return array.stream if array.base is None else array.base.stream
 
 cdef inline int64_t item_size(const View* view) noexcept nogil:
     return (view.dtype & 0xFF) >> 3

@@ -190,7 +190,7 @@ cdef void* stream_of(object array, const View* view) except? NULL:
     if view.device < 0:
         return NULL
     if route.method == OWN:
-        return (<Viewable>array).stream
+        return last_stream(<Viewable>array)
     if route.method == CUPY:
         stream = <void*><uintptr_t>route.current_stream(view.device).ptr
     elif route.api != NULL:
@@ -286,6 +286,9 @@ cdef int read_tensor(const DLTensor* tensor, View* view) except -1:
         raise TypeError("Arrays of packed or vector elements are not supported.")
     set_rank(view, tensor.ndim)
     view.data = <char*>tensor.data + tensor.byte_offset
+    if tensor.device_type == DEVICE_CUDA_MANAGED:  # DLPack gives all such memory the device 0
+        driver.require_device()
+        driver.cu.PointerGetAttribute(&view.device, POINTER_DEVICE_ORDINAL, view.data)
     view.dtype = tensor.code << 8 | tensor.bits
     for axis in range(view.rank):
         view.shape[axis] = tensor.shape[axis]
@@ -304,6 +307,14 @@ cdef int check_not_negated(Route route, object tensor) except -1:
     # The other lazy flag, conjugation, exists only on complex tensors, which no operation takes.
     if route.is_negated(tensor):
         raise ValueError("The tensor is a lazily negated view of its memory. Pass tensor.resolve_neg().")
+    return 0
+
+
+cdef inline int check_storage(object tensor, const View* view) except -1:
+    """A slice of a tensor that has no memory has its offset for an address. Real addresses are mostly far larger."""
+    if <uintptr_t>view.data >> 40 == 0 and element_count(view) != 0:
+        if <uintptr_t>view.data == tensor.storage_offset() * item_size(view):
+            raise TypeError("The array has no memory behind it.")
     return 0
 
 
@@ -326,6 +337,7 @@ cdef object read_exchange(Route route, object array, View* view):
     read_tensor(&tensor, view)
     if route.library == LIBRARY_TORCH:
         check_not_negated(route, array)
+        check_storage(array, view)
     return array
 
 
@@ -434,6 +446,8 @@ cdef object read_dlpack(Route route, object array, View* view, void* stream):
         read_tensor(&(<DLManagedTensor*>PyCapsule_GetPointer(capsule, b"dltensor")).tensor, view)
     else:
         raise TypeError(f"{type(array).__name__}.__dlpack__ did not return an unused DLPack capsule.")
+    if route.library == LIBRARY_TORCH:
+        check_storage(array, view)
     return capsule
 
 

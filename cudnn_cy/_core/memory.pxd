@@ -22,6 +22,7 @@ cdef class Memory:
     cdef int used_on(self, void* stream) except -1
     # Call on handing it to another library that will use it on `stream` for an unknown time.
     cdef void lent_to(self, void* stream) noexcept
+    cdef void lent_to_any(self) noexcept
 
 
 @cython.final

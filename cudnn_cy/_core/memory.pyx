@@ -79,7 +79,8 @@ cdef class Memory:
             if stream != self.stream or self.block.pool not in capture.pools.values():
                 capture.values[id(self)] = self
                 self.block.lent = True  # the graph may be launched on any stream
-        elif stream != self.stream:
+        elif stream != self.stream or stream != driver.for_any_thread(stream):
+            stream = driver.for_any_thread(stream)
             if self.block.events is None:
                 self.block.events = {}
             key = <uintptr_t>stream
@@ -91,6 +92,10 @@ cdef class Memory:
 
     cdef void lent_to(self, void* stream) noexcept:
         if self.block is not None and stream != self.stream and not self.consumers_wait:
+            self.block.lent = True
+
+    cdef void lent_to_any(self) noexcept:
+        if self.block is not None:
             self.block.lent = True
 
     def record_use(self, stream):
@@ -376,7 +381,11 @@ def release_cache():
 def capacity():
     """Bytes of the current GPU: (free, in all)."""
     cdef size_t available = 0, total = 0
-    check(cu.MemGetInfo(&available, &total))
+    cdef void* previous
+    driver.enter(driver.current_device(), &previous)
+    cdef int result = cu.MemGetInfo(&available, &total)
+    driver.leave(previous)
+    check(result)
     return available, total
 
 

@@ -25,9 +25,13 @@ def version() -> tuple[int, int]:
 def compile_cubin(
     source: str, capability: tuple[int, int], *, name: str = "kernel.cu", options: Sequence[str] = ()
 ) -> bytes:
-    """Machine code for GPUs of a compute capability such as (9, 0). The source can include no header."""
-    library = _library()
-    target = f"sm_{capability[0]}{capability[1]}"
+    """Machine code for GPUs of a compute capability such as (9, 0). The source can include no header.
+
+    For a GPU that this NVRTC does not know, it is PTX for the newest older one, which the driver compiles.
+    """
+    library, wanted = _library(), 10 * capability[0] + capability[1]
+    nearest = max((known for known in _architectures() if known <= wanted), default=wanted)
+    target, kind = (f"sm_{wanted}", "CUBIN") if nearest == wanted else (f"compute_{nearest}", "PTX")
     flags = [flag.encode() for flag in (f"--gpu-architecture={target}", "--std=c++17", *options)]
     program = ctypes.c_void_p()
     _check(library.nvrtcCreateProgram(ctypes.byref(program), source.encode(), name.encode(), 0, None, None))
@@ -37,7 +41,7 @@ def compile_cubin(
             log = _fetch(program, "ProgramLog").rstrip(b"\0\n").decode(errors="replace")
             major, minor = version()
             raise CompileError(f"NVRTC {major}.{minor} cannot compile {name} for {target}: {_text(result)}\n{log}", log)
-        return _fetch(program, "CUBIN")
+        return _fetch(program, kind)
     finally:
         library.nvrtcDestroyProgram(ctypes.byref(program))
 
@@ -47,6 +51,15 @@ def _library() -> ctypes.CDLL:
     library = loader.open_nvrtc()
     library.nvrtcGetErrorString.restype = ctypes.c_char_p
     return library
+
+
+@functools.cache
+def _architectures() -> list[int]:
+    count = ctypes.c_int()
+    _check(_library().nvrtcGetNumSupportedArchs(ctypes.byref(count)))
+    found = (ctypes.c_int * count.value)()
+    _check(_library().nvrtcGetSupportedArchs(found))
+    return list(found)
 
 
 def _fetch(program: ctypes.c_void_p, what: str) -> bytes:

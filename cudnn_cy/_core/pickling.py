@@ -63,7 +63,7 @@ def elements(array: Any) -> dict[str, Any]:
     storage, dtype = host.to_storage(array) if shared is None else (core.to_host(shared), shared.dtype)
     order = sorted(range(storage.ndim), key=lambda axis: -storage.strides[axis])
     content = storage.transpose(order).tobytes()
-    return {"dtype": dtype, "shape": storage.shape, "order": order, "bytes": content, "on_gpu": shared is not None}
+    return {"dtype": str(dtype), "shape": storage.shape, "order": order, "bytes": content, "on_gpu": shared is not None}
 
 
 def held(array: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cudnn_cy._ir import promotion
+from cudnn_cy._ir import indexing, promotion
 from cudnn_cy._ir.gradients import backward
 from cudnn_cy._ir.graph import Node, Primitive, Shape, Value
 from cudnn_cy._ir.leaves import constant
@@ -18,6 +18,8 @@ from cudnn_cy._ir.random import keep_mask
 from cudnn_cy._ir.reduction import reduce
 from cudnn_cy._ir.softmax import softmax
 from cudnn_cy._ir.views import RESHAPE, broadcast_to, narrow, reshape, transpose
+
+BLOCK = 1 << 24  # scores that unfused attention holds at a time
 
 
 class Settings(NamedTuple):
@@ -59,6 +61,28 @@ class Operands(NamedTuple):
     def scores_shape(self) -> Shape:
         return (*self.q.shape[:3], self.k.shape[2])
 
+    @property
+    def group(self) -> int:
+        """The fewest heads of `q` that share no key or value with the others."""
+        return self.q.shape[1] // math.gcd(self.k.shape[1], self.v.shape[1])
+
+
+def share(x: Value, axis: int, start: int, size: int, whole: int) -> Value:
+    """What of `x` belongs to a run of the `whole` positions along `axis`. It may have fewer, or be broadcast."""
+    return narrow(x, axis, start * x.shape[axis] // whole, max(size * x.shape[axis] // whole, 1))
+
+
+def part(x: Operands, settings: Settings, axis: int, start: int, size: int) -> tuple[Operands, Settings]:
+    """Attention for a run of one axis of the scores. A run of heads must consist of whole groups."""
+    whole = x.scores_shape[axis]
+    q = share(x.q, axis, start, size, whole) if axis < 3 else x.q
+    k, v = (each if axis == 2 else share(each, min(axis, 2), start, size, whole) for each in (x.k, x.v))
+    shift, (left, right) = {2: start, 3: -start}.get(axis, 0), settings[1:3]
+    settings = settings._replace(
+        left=left if left is None else left - shift, right=right if right is None else right + shift
+    )
+    return Operands(q, k, v, x.bias and share(x.bias, axis, start, size, whole), x.draw), settings
+
 
 def _forward_shapes(q: Value, k: Value, v: Value, *_: Value, settings: Settings) -> list[tuple[Shape, str]]:
     return [((*q.shape[:3], v.shape[3]), q.dtype), ((*q.shape[:3], 1), "float32")]
@@ -69,7 +93,7 @@ def _backward_shapes(*values: Value, settings: Settings) -> list[tuple[Shape, st
     return [(each.shape, each.dtype) for each in x[:3] if each] + [(x.scores_shape, x.q.dtype)] * settings.has_bias
 
 
-# Operands -> the result, and each row's log-sum-exp, which only ATTENTION_BACKWARD reads. For half types.
+# Operands -> the result, and each row's log-sum-exp, which only ATTENTION_BACKWARD reads.
 ATTENTION = Primitive("attention", _forward_shapes)
 # Operands, both results and the first one's cotangent -> the gradients of q, k, v and, with a bias, of the scores.
 ATTENTION_BACKWARD = Primitive("attention_backward", _backward_shapes)
@@ -83,25 +107,13 @@ def new_draw(seed: int | None) -> Value:
     return cast(reduce("sum", keep_mask((2, 24), 0.5, "float32", seed) * powers, [1]), "int64")
 
 
-def hashed_mask(draw: Value, shape: Shape, dropout: float) -> Value:
-    """What KEPT is where cuDNN has no generator for it: each position is squared repeatedly modulo a prime."""
-    prime = 2**31 - 1
-    first, second = (reshape(narrow(draw, 0, index, 1), (1, 1)) for index in range(2))
-    rows, columns = (constant(np.arange(size, dtype=np.int64)) for size in (math.prod(shape[:-1]), shape[-1]))
-    x = reshape(rows, (rows.size, 1)) + first
-    for addend in (second, columns, first, second):
-        x = pointwise("fmod", x * x + addend, prime)
-    return reshape(cast(pointwise("ge", x, round(dropout * prime)), "float32"), shape)
-
-
 def band(queries: int, keys: int, settings: Settings) -> Value | None:
     """True where a query sees a key. None if all see all."""
     if settings.left is None and settings.right is None:
         return None
-    rows, columns = np.arange(queries, dtype=np.int32)[:, None], np.arange(keys, dtype=np.int32)[None]
     left = queries if settings.left is None else settings.left
     right = keys if settings.right is None else settings.right
-    ahead = constant(columns) - constant(rows)
+    ahead = indexing.iota((1, keys)) - indexing.iota((queries, 1))
     return reshape(
         pointwise("logical_and", pointwise("ge", ahead, -left), pointwise("le", ahead, right)), (1, 1, queries, keys)
     )
@@ -149,7 +161,9 @@ def _separate(values: Sequence[Value]) -> list[Value]:
     return [RESHAPE(value, shape=value.shape) for value in values]
 
 
-def composed_backward(inputs: Sequence[Value], settings: Settings, reads_result: bool = False) -> list[Value]:
+def composed_backward(
+    inputs: Sequence[Value], settings: Settings, reads_result: bool = False, keep: Value | None = None
+) -> list[Value]:
     """The results of ATTENTION_BACKWARD, from its operands and its cotangent alone.
 
     With `reads_result` it inherits the rounding of the forward result, as the fused engines do.
@@ -157,11 +171,27 @@ def composed_backward(inputs: Sequence[Value], settings: Settings, reads_result:
     x = Operands.of(_separate(inputs), settings)
     if x.bias is not None:
         x = x._replace(bias=_separate([broadcast_to(x.bias, x.scores_shape)])[0])
-    results, cotangents = [composed(x, settings)], [inputs[-1]]
+    results, cotangents = [composed(x, settings, keep)], [inputs[-1]]
     if reads_result:
         results.append(_scores(x, settings)[0])
         cotangents.append(softmax(results[1], 3) * reduce("sum", inputs[-1] * (results[0] - inputs[-3]), [3]))
     return [cast(each, x.q.dtype) for each in backward(results, cotangents, x.differentiable)]
+
+
+def gradients_by_statistics(x: Operands, settings: Settings, keep: Value | None, *saved: Value | None) -> list[Value]:
+    """As ATTENTION_BACKWARD computes them, whatever the result and the log-sum-exp among the `saved` are.
+
+    So the gradients of some queries or keys need no others.
+    """
+    y, statistics, dy = (cast(each, "float32") for each in saved if each)
+    x, weights_seen = Operands(*_separate(x.differentiable)), band(x.q.shape[2], x.k.shape[2], settings)
+    scores = _grouped_product(x.q, transpose(x.k), "float32") * settings.scale
+    weights = pointwise("exp", (scores + x.bias if x.bias else scores) - statistics)
+    weights = where(weights_seen, weights, 0) if weights_seen else weights
+    dweights = _grouped_product(cast(dy, x.v.dtype), transpose(x.v), "float32")
+    dscores = weights * ((dweights * keep if keep else dweights) - reduce("sum", dy * y, [3]))
+    values = _grouped_product(cast(weights * keep if keep else weights, x.v.dtype), x.v, x.v.dtype)
+    return [*backward([scores], [dscores], [x.q, x.k]), *backward([values], [cast(dy, x.v.dtype)], [x.v]), dscores]
 
 
 @ATTENTION.gradient

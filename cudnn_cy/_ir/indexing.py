@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudnn_cy._ir.graph import Node, Primitive, Shape, Value
-from cudnn_cy._ir.pointwise import broadcast_shapes, pointwise, where
+from cudnn_cy._ir.pointwise import POINTWISE, broadcast_shapes, cast, pointwise, where
 from cudnn_cy._ir.views import full, with_axis
 
 
@@ -30,6 +30,16 @@ RESAMPLE = Primitive(
 
 def iota(shape: Sequence[int]) -> Value:
     return IOTA(shape=tuple(shape), dtype="int32" if np.prod(shape) < 2**31 else "int64")
+
+
+def checked(x: Value, is_wrong: Value, operation: str) -> Value:
+    """`x`. Where `is_wrong` holds when it is computed, a later call raises an IndexError that names the operation."""
+    return POINTWISE(x, is_wrong, mode="checked", dtype=x.dtype, compute=x.dtype, weak=False, operation=operation)
+
+
+def is_outside(positions: Value, length: int) -> Value:
+    wide = cast(positions, "int64")
+    return pointwise("logical_or", pointwise("lt", wide, 0), pointwise("ge", wide, length))
 
 
 def is_at(positions: Value, axis: int, length: int) -> Value:

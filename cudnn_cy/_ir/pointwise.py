@@ -49,6 +49,8 @@ def pointwise(mode: str, *operands: Operand, factor: float | None = None, tie: f
     is_number = all(value.weak for value in data)
     if (mode in REAL and not dtypes.is_floating(common)) or (is_number and common == "float64"):
         common = "float64" if weak else promotion.DEFAULT_FLOAT
+    if mode in COMPARISONS and not is_number and common != promotion.accumulator(common) and dtypes.is_floating(common):
+        values = [cast(value, common) if value.weak else value for value in values]  # so that float16 0.1 == 0.1
     extra: dict[str, Any] = {} if factor is None else {"factor": float(factor)}
     if tie is not None:
         extra["tie"] = tie
@@ -152,6 +154,7 @@ GRADIENTS: dict[str, Callable[..., Sequence[Value | None]]] = {
     "atan2": lambda a, b, dy, **_: _atan2(a, b, dy),
     "where": lambda c, a, b, dy, **_: [None, where(c, dy, 0), where(c, 0, dy)],
     "cast": lambda x, dy, **_: [dy],
+    "checked": lambda x, _, dy, **__: [dy, None],
     "neg": lambda x, dy, **_: [-dy],
     "abs": lambda x, dy, **_: [dy * sign(x)],
     "ceil": lambda x, **_: [None],

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -135,10 +136,48 @@ def unrolled(operands: Sequence[Value], network: Network, valid: Value | None = 
     return [cast(result, operands[0].dtype) for result in results]
 
 
-def unrolled_backward(*values: Value, network: Network, mode: str) -> list[Value]:
+def in_pieces(operands: Sequence[Value], network: Network, most: int) -> list[Value]:
+    """The results of RECURRENT, from one layer and direction at a time over at most `most` steps.
+
+    A piece also ends wherever a sequence does, so each sequence is wholly within it or wholly past its end.
+    """
+    x, initial, weights = network.split(operands)
+    (time, batch, _), count, finals = x.shape, len(network.kinds), []
+    lengths, single = (
+        np.array(network.lengths or (time,) * batch),
+        network._replace(layers=1, directions=1, lengths=None),
+    )
+    pieces = list(itertools.pairwise(sorted({*range(0, time, most), *lengths.tolist(), time})))
+    for layer in range(network.layers):
+        sides = []
+        for direction, order in enumerate((1, -1)[: network.directions]):
+            index = layer * network.directions + direction
+            states, outputs = [narrow(state, 0, index, 1) for state in initial], []
+            for start, end in pieces[::order]:
+                active = None if lengths.min() >= end else constant((lengths >= end)[None, :, None])
+                fed = narrow(x, 0, end - 1 if direction else start, end - start, order)
+                fed = where(active, fed, 0) if active else fed
+                y, *new = recurrent([fed, *states, *weights[index * count : (index + 1) * count]], single)
+                y = narrow(y, 0, end - start - 1, end - start, -1) if direction else y
+                states = [where(active, *pair) for pair in zip(new, states, strict=True)] if active else new
+                outputs.append(where(active, y, 0) if active else y)
+            sides.append(cat(outputs[::order], 0))
+            finals.append(states)
+        x = cat(sides, 2)
+    return [x, *(cat(parts, 0) for parts in zip(*finals, strict=True))]
+
+
+def backward_of(
+    forward: Callable[[list[Value]], list[Value]], values: Sequence[Value], network: Network
+) -> list[Value]:
+    """The results of RECURRENT_BACKWARD, from another way to compute RECURRENT."""
     operands, cotangents = network.split_backward(values)
     apart = [RESHAPE(value, shape=value.shape) for value in operands]  # one value may be both of the states
-    return backward(unrolled(apart, network), cotangents, apart)
+    return backward(forward(apart), cotangents, apart)
+
+
+def unrolled_backward(*values: Value, network: Network, mode: str) -> list[Value]:
+    return backward_of(lambda operands: unrolled(operands, network), values, network)
 
 
 @RECURRENT.gradient

@@ -61,7 +61,7 @@ def scaled_dot_product_attention(
 
     q = broadcast_to(q, (*batch, heads, *q.shape[-2:]))
     x = ir.Operands(_flattened(q, batch), _flattened(k, batch), _flattened(v, batch), bias)
-    if q.dtype not in _HALVES or not q.size:
+    if not q.size or (q.dtype not in _HALVES and math.prod(x.scores_shape) <= 2 * ir.BLOCK):
         keep = keep_mask(x.scores_shape, dropout, q.dtype, seed) if dropout else None
         return reshape(ir.composed(x, settings, keep), shape)
     if dropout:

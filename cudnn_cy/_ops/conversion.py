@@ -8,7 +8,7 @@ from cudnn_cy._ir import promotion
 from cudnn_cy._ir.graph import Operand, Value
 from cudnn_cy._ir.views import arrange
 from cudnn_cy._ops import checks
-from cudnn_cy._tracing import operation, view_operation
+from cudnn_cy._tracing import operation, passing_operation
 
 __all__ = ["cast", "clone", "contiguous"]
 
@@ -46,7 +46,7 @@ def cast(input: Operand, dtype: object, *, out: Value | None = None) -> Value:
     return ir.cast(checks.operand("cast", "input", input), checks.dtype("cast", "dtype", dtype))
 
 
-@view_operation
+@passing_operation
 def to(input: Operand, dtype: object = None, *, memory_format: object = "preserve_format") -> Value:
     """The `to` method."""
     x = checks.operand("to", "input", input)

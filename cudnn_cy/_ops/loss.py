@@ -1,4 +1,4 @@
-"""Losses. Values on the GPU cannot be checked without waiting for it, so a label out of range makes its loss NaN."""
+"""Losses. A label out of range makes its loss NaN, and is an IndexError at a later call."""
 
 from __future__ import annotations
 
@@ -60,6 +60,7 @@ def _of_labels(
         )
     labels = cast(labels, "int64")
     counts = pointwise("ne", labels, checks.integer(name, "ignore_index", ignore))
+    labels = indexing.checked(labels, pointwise("logical_and", counts, indexing.is_outside(labels, classes)), name)
 
     def at_labels(terms: Value) -> Value:
         return reshape(indexing.pick(terms, axis, reshape(labels, with_axis(x.shape, axis, 1))), shape)
@@ -204,12 +205,13 @@ def ctc_loss(
     durations, _ = _lengths("input_lengths", input_lengths, batch, frames, x.dtype)
     labels, lengths, valid = _padded_labels(labels, target_lengths, x)
 
-    # What is out of range must not reach cuDNN, which would read outside its arrays.
+    # What is out of range must not reach the kernel, which would read outside its arrays.
     longest = labels.shape[1]
     usable = pointwise("logical_and", _between(labels, 0, classes - 1), pointwise("ne", labels, blank))
     faults = where(usable, 0.0, pointwise("lt", ctc.columns(longest, x.dtype), lengths))
     valid = pointwise("logical_and", valid, pointwise("eq", reduce("sum", faults, [1]), 0))
     valid = pointwise("logical_and", valid, _between(durations, 0, frames))
+    valid = indexing.checked(valid, pointwise("logical_not", valid), name)
     too_long = pointwise("gt", lengths, longest)
     operands = (
         where(usable, labels, (blank + 1) % classes),

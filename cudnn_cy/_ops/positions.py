@@ -47,11 +47,12 @@ def indices(name: str, argument: str, x: object) -> Value:
 
 @operation
 def one_hot(tensor: Value, num_classes: int = -1, *, out: Value | None = None) -> Value:
-    """int64 rows of `num_classes` zeros, with a one at each index. An index that is out of range gets none."""
+    """int64 rows of `num_classes` zeros, with a one at each index. One out of range raises at a later call."""
     labels, classes = indices("one_hot", "tensor", tensor), checks.integer("one_hot", "num_classes", num_classes)
     if classes == -1:
         raise NotSupportedError("one_hot: give num_classes, since a shape cannot depend on an array's values")
     if classes < 1:
         raise ValueError(f"one_hot: num_classes must be positive, not {classes}")
     check_limits("one_hot", (*labels.shape, classes))
+    labels = indexing.checked(labels, indexing.is_outside(labels, classes), "one_hot")
     return cast(indexing.is_at(reshape(labels, (*labels.shape, 1)), labels.ndim, classes), "int64")

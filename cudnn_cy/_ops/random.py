@@ -6,12 +6,12 @@ from cudnn_cy._ir import random
 from cudnn_cy._ir.graph import Value
 from cudnn_cy._ir.pointwise import cast, widen
 from cudnn_cy._ops import checks
-from cudnn_cy._tracing import view_operation
+from cudnn_cy._tracing import passing_operation
 
 __all__ = ["dropout"]
 
 
-@view_operation
+@passing_operation
 def dropout(
     input: Value,
     p: float = 0.5,
@@ -24,7 +24,7 @@ def dropout(
     """Zeroes each element with probability `p`, and scales the others by `1 / (1 - p)`.
 
     Each call, and each replay of a CUDA graph, draws a new mask. With `seed` the mask depends on the seed and the
-    shape alone, on any GPU; each new seed compiles anew.
+    shape alone, on any GPU. Without it, PyTorch's tensors follow `torch.manual_seed`, and others `manual_seed`.
     """
     x, chance = checks.array("dropout", "input", input), checks.number("dropout", "p", p)
     if not 0 <= chance <= 1:

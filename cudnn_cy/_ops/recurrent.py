@@ -9,6 +9,7 @@ import numpy as np
 from cudnn_cy._core import dtypes
 from cudnn_cy._ir import recurrent as ir
 from cudnn_cy._ir.graph import Value
+from cudnn_cy._ir.indexing import checked, is_outside
 from cudnn_cy._ir.leaves import constant
 from cudnn_cy._ir.pointwise import pointwise, where
 from cudnn_cy._ir.random import keep_mask
@@ -91,6 +92,7 @@ def _with_lengths(
         if lengths.size != batch or lengths.ndim > 1:
             raise ValueError(f"{name}: lengths must have the shape ({batch},), not {lengths.shape}")
         steps = constant(np.arange(time).reshape(time, 1, 1))
+        lengths = checked(lengths, is_outside(lengths, time + 1), name)
         return network, pointwise("lt", steps, reshape(lengths, (1, batch, 1)))
     known = checks.integers(name, "lengths", lengths)
     if len(known) != batch:

@@ -123,17 +123,21 @@ cdef class Allocation:
     """Memory of the current GPU that any stream may use. Freeing it waits for the GPU."""
 
     cdef void* data
+    cdef int device
 
     def __init__(self, size_t size):
         if size:
+            self.device = driver.current_device()
             self.data = from_driver(size, True)
 
     def __dealloc__(self):
         cdef int mode
+        cdef void* previous
         if self.data != NULL:
-            mode = driver.relax_capture_mode()
+            previous, mode = driver.enter_quietly(self.device), driver.relax_capture_mode()
             cu.MemFree(self.data)
             driver.restore_capture_mode(mode)
+            driver.leave(previous)
 
     @property
     def ptr(self):

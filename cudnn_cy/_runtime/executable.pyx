@@ -9,7 +9,7 @@ from cudnn_cy._core cimport driver
 from cudnn_cy._core.driver cimport cu
 from cudnn_cy._core.memory cimport Memory, allocate, keep_for_capture
 from cudnn_cy._runtime.handles cimport handle_on
-from cudnn_cy._runtime.steps cimport ABSOLUTE, ARENA, FIRST_ARRAY, SCALARS, Frame, HostScalar, Launch
+from cudnn_cy._runtime.steps cimport ABSOLUTE, ARENA, FIRST_ARRAY, KEY, SCALARS, Frame, HostScalar, Launch
 
 cdef enum:
     STACK_WORDS = 256
@@ -99,8 +99,8 @@ cdef class Executable:
     def __dealloc__(self):
         free(self.step_pointers)
 
-    cdef int queue(self, void** arrays, const double* scalars, Py_ssize_t count, void* arena, void* stream,
-                   bint branches) except -1 nogil:
+    cdef int queue(self, void** arrays, const double* scalars, Py_ssize_t count, void* arena, void* key,
+                   void* stream, bint branches) except -1 nogil:
         cdef void* stack[STACK_WORDS]
         cdef Py_ssize_t index
         cdef size_t size = (FIRST_ARRAY + self.array_count) * sizeof(void*) + count * sizeof(HostScalar)
@@ -114,6 +114,7 @@ cdef class Executable:
         frame.bases[<int>ABSOLUTE] = NULL
         frame.bases[<int>ARENA] = arena
         frame.bases[<int>SCALARS] = host
+        frame.bases[<int>KEY] = key
         memcpy(&frame.bases[<int>FIRST_ARRAY], arrays, self.array_count * sizeof(void*))
         for index in range(count):
             host[index].wide = scalars[index]
@@ -130,7 +131,7 @@ cdef class Executable:
                 free(frame.bases)
         return 0
 
-    cdef int launch(self, void** arrays, const double* scalars, void* stream) except -1:
+    cdef int launch(self, void** arrays, const double* scalars, void* key, void* stream) except -1:
         cdef Memory arena
         cdef void* arena_data = NULL
         cdef double* derived = NULL
@@ -150,7 +151,7 @@ cdef class Executable:
                 mode = driver.relax_capture_mode()  # cuDNN loads kernels on their first use
             branches = mode != -1 and self.predecessors is not None
             with nogil:
-                self.queue(arrays, scalars, count, arena_data, stream, branches)
+                self.queue(arrays, scalars, count, arena_data, key, stream, branches)
         finally:
             if mode != -1:
                 driver.restore_capture_mode(mode)
@@ -163,9 +164,9 @@ cdef class Executable:
         try:
             if self.needs_python or driver.capturing(stream):
                 with gil:
-                    self.launch(arrays, scalars, stream)
+                    self.launch(arrays, scalars, NULL, stream)
             else:
-                self.queue(arrays, scalars, self.scalar_count, NULL, stream, False)
+                self.queue(arrays, scalars, self.scalar_count, NULL, NULL, stream, False)
         finally:
             driver.leave(previous)
         return 0

@@ -8,7 +8,8 @@ cdef enum:
     ABSOLUTE = 0        # NULL: for constants, and for literals in host memory
     ARENA = 1           # this call's temporaries and workspace
     SCALARS = 2         # this call's floats, an array of HostScalar in host memory
-    FIRST_ARRAY = 3     # then the inputs, then the outputs
+    KEY = 3             # this call's random key on the GPU, or NULL
+    FIRST_ARRAY = 4     # then the inputs, then the outputs
 
 cdef struct HostScalar:
     double wide

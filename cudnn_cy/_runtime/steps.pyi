@@ -8,6 +8,7 @@ _Addresses: TypeAlias = Sequence[tuple[int, int]]
 BASE_ABSOLUTE: int
 BASE_ARENA: int
 BASE_SCALARS: int
+BASE_KEY: int
 BASE_FIRST_ARRAY: int
 
 class Launch:

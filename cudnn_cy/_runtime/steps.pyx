@@ -20,7 +20,7 @@ cdef enum:
     MAX_KERNEL_WORDS = 512
     MAX_KERNEL_BYTES = 8 * MAX_KERNEL_WORDS
 
-BASE_ABSOLUTE, BASE_ARENA, BASE_SCALARS, BASE_FIRST_ARRAY = ABSOLUTE, ARENA, SCALARS, FIRST_ARRAY
+BASE_ABSOLUTE, BASE_ARENA, BASE_SCALARS, BASE_KEY, BASE_FIRST_ARRAY = ABSOLUTE, ARENA, SCALARS, KEY, FIRST_ARRAY
 
 cdef HostScalar ONE = HostScalar(1, 1), ZERO = HostScalar(0, 0)
 
@@ -147,10 +147,12 @@ cdef class Module:
 
     def __dealloc__(self):
         cdef int mode
+        cdef void* previous
         if self.module != NULL:
-            mode = driver.relax_capture_mode()
+            previous, mode = driver.enter_quietly(self.device), driver.relax_capture_mode()
             cu.ModuleUnload(self.module)  # waits for launches that are still queued
             driver.restore_capture_mode(mode)
+            driver.leave(previous)
 
 
 cdef class KernelLaunch(Launch):

@@ -8,7 +8,7 @@ from cudnn_cy._core import array as core
 from cudnn_cy._core import host, inspection
 from cudnn_cy._ir import leaves
 from cudnn_cy._runtime.building import Workshop
-from cudnn_cy._tracing.trace import Traced, new_tensor
+from cudnn_cy._tracing.trace import Traced, active_trace, new_tensor
 
 
 def constant(array: object) -> Any:
@@ -21,9 +21,11 @@ def constant(array: object) -> Any:
         if array.value.op is leaves.CONSTANT:
             return array
         raise TypeError("constant: a traced tensor has no elements yet. Pass an array that the function closes over.")
+    if trace := active_trace():
+        trace.snapshotted.add(id(array))
     shared = core.wrap(array) if inspection.is_array(array) and not isinstance(array, np.ndarray) else None
     if shared is not None:
-        with Workshop(shared.device):  # a layer's first call takes snapshots, and may be inside a capture
+        with Workshop(shared.device):  # this may be inside a capture
             copy = core.from_host(core.to_host(shared), shared.dtype, shared.device)
         return new_tensor(leaves.constant(copy), None)
     storage, dtype = host.to_storage(array)

@@ -6,12 +6,22 @@ cimport cython
 from cpython.object cimport PyObject, PyTypeObject
 from libc.stdint cimport int64_t, uintptr_t
 
-from cudnn_cy._core cimport driver
+from cudnn_cy._core cimport driver, mailbox
 from cudnn_cy._core.driver cimport check, cu
 from cudnn_cy._core.memory cimport keep_for_capture
-from cudnn_cy._core.inspection cimport LIBRARY_JAX, LIBRARY_NUMPY, LIBRARY_OTHER, Library, View, Viewable, byte_bounds
+from cudnn_cy._core.inspection cimport (
+    LIBRARY_JAX,
+    LIBRARY_NUMPY,
+    LIBRARY_OTHER,
+    LIBRARY_TORCH,
+    Library,
+    View,
+    Viewable,
+    byte_bounds,
+)
 from cudnn_cy._runtime.executable cimport Executable
-from cudnn_cy._tracing.signature_tables cimport Entry, Table, Variant
+from cudnn_cy._tracing cimport pytorch
+from cudnn_cy._tracing.signature_tables cimport Entry, Table, Variant, weigh
 from cudnn_cy._tracing.placement cimport (
     Output,
     Placement,
@@ -20,6 +30,7 @@ from cudnn_cy._tracing.placement cimport (
     deliver,
     order_after,
     order_before,
+    release_finished,
     stage,
 )
 from cudnn_cy._tracing.signature cimport (
@@ -207,7 +218,8 @@ cdef Variant compile_variant(
     program = entry.recording.program
     compiled = self._compile(entry.recording, layouts, place.device, library == LIBRARY_JAX, offsets)
     variant.executable = <Executable?>compiled.executable
-    variant.verifier = compiled.verifier
+    variant.verifier, variant.is_random = compiled.verifier, compiled.is_random
+    weigh(entry, compiled.host_bytes)
     outputs = []
     for index, value in enumerate(program.outputs):
         # What only we read again stays ours, rather than going to the host or through JAX.
@@ -265,6 +277,7 @@ cdef object dispatch(Dispatcher self, const Arguments* given, Invocation call, R
     cdef Settings settings = current_settings()
     cdef Py_ssize_t index
     cdef void* previous
+    cdef void* key = NULL
     cdef Variant variant
     if is_tracing():
         return self._inline(*unpacked(given))
@@ -277,6 +290,13 @@ cdef object dispatch(Dispatcher self, const Arguments* given, Invocation call, R
         call.reorder(entry.array_order, entry.scalar_order)
     if self._refusal is not None:
         raise NoDeviceError(self._refusal)
+    if entry.viewer is not None:
+        for view in entry.viewer(<object>call.slots[0].array):
+            call.add_slot(view)
+        return fill(entry.result, call)
+    mailbox.check()
+    if entry.has_tensors:
+        pytorch.refuse_transformations(call, self._name)
 
     cdef Placement place = entry.place
     if place.leader < 0:
@@ -291,15 +311,23 @@ cdef object dispatch(Dispatcher self, const Arguments* given, Invocation call, R
             call.addresses[index] = call.slots[index].view.data
         if variant.verifier is not None:
             verify(self, variant, call, &place)
+        if variant.is_random and place.library == LIBRARY_TORCH:
+            drawn = pytorch.new_key(place.device)
+            call.add_slot(drawn).view.library = LIBRARY_TORCH
+            key = <void*><uintptr_t>drawn.data_ptr()
         if replay is not None:
-            return replay.capture(entry, variant.executable, &place)
+            return replay.capture(entry, variant.executable, &place, key)
         order_before(call, &place)
-        variant.executable.launch(call.addresses, call.scalars, place.stream)
+        variant.executable.launch(call.addresses, call.scalars, key, place.stream)
+        if entry.written_tensors:
+            pytorch.advance_versions(call, entry.written_tensors)
         if place.stream != NULL and entry.closed:
             keep_for_capture(place.stream, entry.closed)
         order_after(call, &place, entry.written, settings)
         if place.staged or place.library == LIBRARY_JAX:
             deliver(call, &place, variant.outputs, entry.written)
+        if not place.uniform:
+            release_finished()
     except CudnnError as error:
         exhaustion.check(error, place.device)
         raise
@@ -331,6 +359,9 @@ cdef class Method(Identity):
             return self.function(self.target, *args, **kwargs)
         return self.function(self, *args, **kwargs)
 
+    def _traced_parts(self):
+        return [self.function, self.target]
+
     def compile(self, /, *args, **kwargs):
         """A Plan of the method for this object."""
         return self.function.compile(self, *args, **kwargs)
@@ -355,7 +386,8 @@ cdef class Replay:
 
     cdef Invocation call
     cdef Placement place
-    cdef tuple written
+    cdef tuple written, written_tensors
+    cdef void* key  # the address of the last slot, if PyTorch draws the random key
     cdef Executable executable
     cdef void* graph
     cdef readonly object outputs
@@ -370,12 +402,12 @@ cdef class Replay:
             cu.GraphExecDestroy(self.graph)  # launches that are queued still run
             driver.restore_capture_mode(mode)
 
-    cdef Replay capture(self, Entry entry, Executable executable, const Placement* place):
+    cdef Replay capture(self, Entry entry, Executable executable, const Placement* place, void* key):
         cdef void* stream
         cdef void* graph = NULL
         cdef int result
         self.place = place[0]
-        self.written = entry.written
+        self.written, self.written_tensors, self.key = entry.written, entry.written_tensors, key
         self.executable = executable
         self.outputs = fill(entry.result, self.call)
         self.call.read_stream = <void*>-1  # no stream: each replay has the producers order its own
@@ -383,7 +415,7 @@ cdef class Replay:
         try:
             check(cu.StreamBeginCapture(stream, driver.CAPTURE_MODE_RELAXED))
             try:
-                executable.launch(self.call.addresses, self.call.scalars, stream)
+                executable.launch(self.call.addresses, self.call.scalars, key, stream)
             finally:
                 result = cu.StreamEndCapture(stream, &graph)
             check(result)
@@ -398,16 +430,22 @@ cdef class Replay:
         cdef Settings settings = current_settings()
         cdef Placement place = self.place
         cdef void* previous
+        mailbox.check()
         driver.enter(place.device, &previous)
         try:
             choose_stream(self.call, &place, settings)
+            if self.key != NULL:
+                (<object>self.call.slots[self.call.slot_count - 1].array).random_()
             order_before(self.call, &place)
             if keep_for_capture(place.stream, self):  # one graph cannot be launched into another
-                self.executable.launch(self.call.addresses, self.call.scalars, place.stream)
+                self.executable.launch(self.call.addresses, self.call.scalars, self.key, place.stream)
             else:
                 # The GIL is kept, because a graph must not be launched by two threads at once.
                 check(cu.GraphLaunch(self.graph, place.stream))
+            if self.written_tensors:
+                pytorch.advance_versions(self.call, self.written_tensors)
             order_after(self.call, &place, self.written, settings)
+            release_finished()
         finally:
             driver.leave(previous)
         return self.outputs

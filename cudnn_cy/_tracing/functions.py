@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -13,7 +14,7 @@ from cudnn_cy._compiler.compile import Compiled
 from cudnn_cy._compiler.planning import Layout
 from cudnn_cy._compiler.policy import Policy
 from cudnn_cy._compiler.target import Target
-from cudnn_cy._tracing import nests
+from cudnn_cy._tracing import nests, staleness
 from cudnn_cy._tracing.dispatch import Function
 from cudnn_cy._tracing.recording import Offset, Recording
 from cudnn_cy._tracing.signature import ACTIVE_TRACE, SETTINGS
@@ -28,6 +29,7 @@ class TracedFunction(Function):
 
     __name__: str
     __qualname__: str
+    _runs_callers_code = False  # which may read state besides its arguments
 
     def __init__(self, function: Callable[..., Any], options: Keywords | None = None) -> None:
         functools.update_wrapper(self, function, updated=())
@@ -47,6 +49,9 @@ class TracedFunction(Function):
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         return self.__qualname__ if self._by_name() is self else (type(self), (self._function, self._options))
+
+    def _traced_parts(self) -> list[object]:
+        return [self._function]
 
     def _by_name(self) -> object:
         found: Any = sys.modules.get(self.__module__)
@@ -102,8 +107,11 @@ class TracedFunction(Function):
 
     def _traced(self, trace: Trace, args: Arguments, kwargs: Keywords, policy: Policy) -> Recording:
         try:
+            roots = [self._function, *nests.leaves((args, kwargs))]
             with trace.active():
-                return trace.record(self._apply(trace, args, kwargs), policy)
+                with staleness.watching(trace, roots) if self._runs_callers_code else contextlib.nullcontext():
+                    results = nests.map_leaves(trace.lift, self._apply(trace, args, kwargs))
+                return trace.record(results, policy)
         finally:
             trace.finish()
 

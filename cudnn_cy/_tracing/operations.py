@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
 
 from cudnn_cy._ir.graph import Value, next_serial
 from cudnn_cy._ir.views import RESHAPE
-from cudnn_cy._tracing import nests
+from cudnn_cy._tracing import aliases, nests
 from cudnn_cy._tracing.floats import static
 from cudnn_cy._tracing.functions import Arguments, Keywords, TracedFunction
+from cudnn_cy._tracing.recording import Recording
 from cudnn_cy._tracing.trace import Trace, Traced, new_tensor
 
 
@@ -82,6 +84,11 @@ class ViewOperation(Operation):
         return trace.view(value)
 
 
+class EagerViewOperation(ViewOperation):
+    def _record(self, args: Arguments, kwargs: Keywords) -> Recording:
+        return dataclasses.replace(super()._record(args, kwargs), viewer=aliases.viewer)
+
+
 def operation(implementation: Callable[..., Any]) -> Callable[..., Any]:
     """The public function of `implementation`, which takes each array as a Value and returns a nest of Values.
 
@@ -93,5 +100,10 @@ def operation(implementation: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def view_operation(implementation: Callable[..., Any]) -> Callable[..., Any]:
-    """As `operation`, where PyTorch's result may share memory with an operand, and so would see a write to that."""
+    """As `operation`, where the result shares memory with the operand if strides can say so."""
+    return EagerViewOperation(implementation)
+
+
+def passing_operation(implementation: Callable[..., Any]) -> Callable[..., Any]:
+    """As `operation`, where PyTorch returns the operand itself if there is nothing to do. An eager call copies it."""
     return ViewOperation(implementation)

@@ -31,3 +31,4 @@ cdef int add_output(Invocation call, const Placement* place, Output output, Sett
 cdef int order_before(Invocation call, const Placement* place) except -1
 cdef int order_after(Invocation call, const Placement* place, tuple written, Settings settings) except -1
 cdef int deliver(Invocation call, const Placement* place, tuple outputs, tuple written) except -1
+cdef int release_finished() except -1

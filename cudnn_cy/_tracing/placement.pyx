@@ -6,7 +6,7 @@ from cpython.ref cimport Py_INCREF, Py_XDECREF
 from libc.stdint cimport uintptr_t
 
 from cudnn_cy._core cimport driver
-from cudnn_cy._core.array cimport ArrayBase, new_array
+from cudnn_cy._core.array cimport ArrayBase, new_array, whole
 from cudnn_cy._core.dlpack cimport DLExchangeApi, DLTensor
 from cudnn_cy._core.driver cimport check, cu
 from cudnn_cy._core.memory cimport keep_for_capture
@@ -19,6 +19,7 @@ from cudnn_cy._core.inspection cimport (
     element_count,
     exchange_api,
     item_size,
+    last_stream,
     read_view,
     read_view_on,
     stream_of,
@@ -26,6 +27,7 @@ from cudnn_cy._core.inspection cimport (
 from cudnn_cy._tracing.signature cimport Slot
 
 import sys
+import threading
 from collections import deque
 from functools import partial
 
@@ -37,6 +39,7 @@ from cudnn_cy._core.memory import release_cache
 
 # (event, what must live until it has happened), oldest first. DLPack cannot tell a producer to wait for its consumer.
 cdef object in_flight = deque()
+cdef bint is_reaping = False
 
 
 cdef inline void replace(PyObject** field, object value) noexcept:
@@ -79,7 +82,7 @@ cdef object stream_owner(Invocation call, const Placement* place, Settings setti
         return settings.stream
     leader = <object>call.slots[place.leader].array
     if isinstance(leader, ArrayBase):
-        return (<ArrayBase>leader).stream_owner
+        return whole(<ArrayBase>leader).stream_owner
     if place.library == LIBRARY_CUPY:
         return sys.modules["cupy"].cuda.get_current_stream(place.device)
     return None if place.library == LIBRARY_TORCH else getattr(leader, "stream", leader)
@@ -214,7 +217,7 @@ cdef int order_before(Invocation call, const Placement* place) except -1:
         if isinstance(array, ArrayBase):
             (<ArrayBase>array).ready_on(place.stream)
             if (<ArrayBase>array).memory is None:
-                slot.stream = (<ArrayBase>array).stream
+                slot.stream = last_stream(<ArrayBase>array)
         elif index >= place.input_count:
             slot.stream = place.home
         elif is_exported(slot):
@@ -242,7 +245,7 @@ cdef int order_after(Invocation call, const Placement* place, tuple written, Set
         if place.uniform:
             slot.stream = place.home
         if isinstance(array, ArrayBase):
-            if (index >= place.input_count or index in written) and (<ArrayBase>array).stream != place.stream:
+            if (index >= place.input_count or index in written) and last_stream(<ArrayBase>array) != place.stream:
                 (<ArrayBase>array).queued_on(place.stream, True, stream_owner(call, place, settings))
             else:
                 (<ArrayBase>array).queued_on(place.stream, False, None)
@@ -253,24 +256,55 @@ cdef int order_after(Invocation call, const Placement* place, tuple written, Set
             if keep_for_capture(place.stream, array) == 0 and slot.stream != joined:
                 join(slot.stream, place.stream)
                 joined = slot.stream
-    if exported is not None or in_flight:
+    if exported is not None:
         hold_until_done(exported, place.stream)
     return 0
 
 
 cdef int hold_until_done(list values, void* stream) except -1:
     cdef void* event
-    cdef int mode = driver.relax_capture_mode()
-    try:
-        while in_flight and cu.EventQuery(<void*><uintptr_t>in_flight[0][0]) != driver.ERROR_NOT_READY:
-            cu.EventDestroy(<void*><uintptr_t>in_flight.popleft()[0])
-    finally:
-        driver.restore_capture_mode(mode)
-    if values is not None and not keep_for_capture(stream, values):
+    if not keep_for_capture(stream, values):
         check(cu.EventCreate(&event, driver.EVENT_DISABLE_TIMING))
         cu.EventRecord(event, stream)
         in_flight.append((<uintptr_t>event, values))
     return 0
+
+
+cdef inline bint has_happened(void* event) noexcept:
+    return cu.EventQuery(event) != driver.ERROR_NOT_READY
+
+
+cdef int release_finished() except -1:
+    """What is still in flight is left to a thread: JAX refuses to donate an array that we hold."""
+    global is_reaping
+    if not in_flight or is_reaping:
+        return 0
+    cdef int mode = driver.relax_capture_mode()
+    try:
+        while in_flight and not is_reaping and has_happened(<void*><uintptr_t>in_flight[0][0]):
+            cu.EventDestroy(<void*><uintptr_t>in_flight.popleft()[0])
+    finally:
+        driver.restore_capture_mode(mode)
+    if in_flight and not is_reaping:
+        is_reaping = True
+        threading.Thread(target=reap, args=(driver.current_device(),), name="cudnn-cy arrays in flight").start()
+    return 0
+
+
+def reap(int device):
+    global is_reaping
+    cdef void* event
+    try:
+        driver.activate(device)
+        driver.relax_capture_mode()
+        while in_flight:
+            event = <void*><uintptr_t>in_flight[0][0]
+            with nogil:
+                cu.EventSynchronize(event)
+            in_flight.popleft()
+            cu.EventDestroy(event)
+    finally:
+        is_reaping = False
 
 
 cdef int deliver(Invocation call, const Placement* place, tuple outputs, tuple written) except -1:

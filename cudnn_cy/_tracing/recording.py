@@ -41,6 +41,7 @@ class Recording:
     # For each input and each scalar, its place among the call's arrays and floats; None if that is its own.
     order: tuple[tuple[int, ...], tuple[int, ...]] | None = None
     conditions: tuple[Callable[[], bool], ...] = ()  # the function is traced again when one of them fails
+    viewer: Callable[[Program, Any], Any] | None = None  # see aliases.py
     _strides: list[Shape] = field(default_factory=list, init=False)
     _compiled: dict[object, Compiled] = field(default_factory=dict, init=False)
 

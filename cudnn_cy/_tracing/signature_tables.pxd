@@ -10,6 +10,7 @@ cdef class Variant:
     cdef Executable executable
     cdef object verifier            # None once it has passed
     cdef tuple outputs              # of Output
+    cdef bint is_random
 
 
 # What is known about one signature. With `guards` it only says which floats complete the signature.
@@ -21,6 +22,9 @@ cdef class Entry:
     cdef object recording, result
     cdef tuple closed, written, array_order, scalar_order
     cdef bytes closed_key
+    cdef object viewer              # if not None, it makes the results, which are views of the one array
+    cdef bint has_tensors           # of PyTorch's
+    cdef tuple written_tensors
     cdef Placement place
     cdef Variant usual              # when no arrays overlap, and all are on a GPU
     cdef dict variants              # otherwise
@@ -43,3 +47,7 @@ cdef class Table:
     cdef Entry add(self, Invocation call, list guarded, object recording)
     cdef int insert(self, Entry entry, Invocation call) except -1
     cdef int remove(self, Entry entry) except -1
+
+
+# Counts host memory that the entry now holds against the bound.
+cdef int weigh(Entry entry, Py_ssize_t size) except -1

@@ -8,6 +8,7 @@ from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize, PyBytes
 from libc.stdint cimport int64_t
 from libc.string cimport memcmp, memcpy
 
+from cudnn_cy._core.inspection cimport LIBRARY_TORCH
 from cudnn_cy._tracing.placement cimport survey
 
 import weakref
@@ -16,6 +17,8 @@ from functools import partial
 
 cdef Py_ssize_t limit = 2048
 cdef object ring = deque()  # weak references to the entries, in the order in which eviction looks at them
+cdef Py_ssize_t most_bytes = 256 << 20, counted_bytes = 0
+cdef object weights = deque()  # (weak reference to an entry, bytes), the oldest first
 
 
 @cython.final
@@ -114,6 +117,11 @@ cdef class Table:
             call.reorder(entry.array_order, entry.scalar_order)
         recording.check([<object>call.slots[index].array for index in range(call.slot_count)])
         survey(call, &entry.place)
+        tensors = [index for index in range(call.slot_count) if call.slots[index].view.library == LIBRARY_TORCH]
+        entry.has_tensors = bool(tensors)
+        entry.written_tensors = tuple([index for index in entry.written if index in tensors])
+        if recording.viewer is not None and call.slot_count == 1:
+            entry.viewer = recording.viewer(recording.program, <object>call.slots[0].array)
         self.insert(entry, call)
         return entry
 
@@ -160,6 +168,28 @@ cdef int evict(Py_ssize_t kept) except -1:
             ring.append(reference)
         else:
             forget(reference)
+    return 0
+
+
+cdef int weigh(Entry entry, Py_ssize_t size) except -1:
+    global counted_bytes, weights
+    cdef Entry oldest
+    weights.append((weakref.ref(entry), size))
+    counted_bytes += size
+    if counted_bytes > most_bytes or len(weights) > 2 * limit:
+        weights = deque([pair for pair in list(weights) if pair[0]() is not None])
+        counted_bytes = sum([pair[1] for pair in weights])
+        chances = len(weights)
+        while counted_bytes > most_bytes and len(weights) > 1:
+            reference, freed = weights.popleft()
+            oldest = reference()
+            if oldest is not None and (oldest.used or oldest is entry) and chances:
+                oldest.used = False
+                chances -= 1
+                weights.append((reference, freed))
+            else:
+                counted_bytes -= freed
+                forget(reference)
     return 0
 
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import logging
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
@@ -16,7 +15,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from cudnn_cy._compiler.policy import Policy
-from cudnn_cy._core import inspection, pickling
+from cudnn_cy._core import dtypes, inspection, pickling
 from cudnn_cy._ir import leaves
 from cudnn_cy._ir.graph import Program, Shape, Value, ancestors
 from cudnn_cy._ir.pointwise import cast
@@ -26,8 +25,7 @@ from cudnn_cy._tracing.dispatch import Ref
 from cudnn_cy._tracing.recording import Recording
 from cudnn_cy._tracing.signature import ACTIVE_TRACE, Identity, Symbol
 
-MAX_OPERATIONS = 1_000_000
-SUSPICIOUS_OPERATIONS = 20_000  # tracing up to the limit takes long, so a loop without end is pointed out before
+MAX_OPERATIONS = 100_000
 _UNROLLED = "A Python loop is unrolled when it is traced: fuse its body, and loop outside."
 
 
@@ -52,7 +50,7 @@ class Traced(Symbol):
 
     @property
     def dtype(self) -> str:
-        return self.value.dtype
+        return dtypes.Name(self.value.dtype)
 
     @property
     def ndim(self) -> int:
@@ -120,6 +118,8 @@ class Trace:
         self.floats: list[float] = []  # the values of `scalars` in the call that is being traced
         self.guards: dict[int, None] = {}
         self.conditions: list[Callable[[], bool]] = []  # on what the function read besides its arguments
+        self.snapshotted: set[int] = set()  # the ids of the arrays that the function made constants of
+        self.has_numpy_scalars = False  # among the operands; the function may have read them from an array
         self.effects: list[Value] = []
         self.any_layout: list[Traced] = []
         self.restrictions: list[dict[str, Any]] = []  # options that were set inside the function
@@ -138,12 +138,13 @@ class Trace:
         finally:
             ACTIVE_TRACE.reset(token)
 
+    @property
+    def closed_arrays(self) -> list[Any]:
+        return [array for array, _ in self._closed.values()]
+
     def begin_operation(self) -> None:
         self.clock += 1
         self._operation_count += 1
-        if self._operation_count == SUSPICIOUS_OPERATIONS:
-            message = f"{self.name}: the graph has {SUSPICIOUS_OPERATIONS:,} operations, and grows. {_UNROLLED}"
-            logging.getLogger("cudnn_cy").warning(message)
         if self._operation_count > MAX_OPERATIONS:
             raise ValueError(f"{self.name}: a graph holds at most {MAX_OPERATIONS:,} operations. {_UNROLLED}")
 
@@ -183,6 +184,7 @@ class Trace:
             if id(leaf) not in self._closed:
                 self._closed[id(leaf)] = leaf, self._array(leaf, f"closed-over array {len(self._closed)}")
             return self._closed[id(leaf)][1]
+        self.has_numpy_scalars |= isinstance(leaf, np.generic)
         return plain_number(leaf)
 
     def _array(self, array: object, name: str) -> Traced:
@@ -205,7 +207,7 @@ class Trace:
 
     def write(self, tensor: Traced, value: Value, what: str) -> None:
         if value.weak:
-            value = cast(value, tensor.dtype)
+            value = cast(value, tensor.value.dtype)
         if value.shape != tensor.shape:
             raise ValueError(f"{what} has the shape {tensor.shape}, but the result has {value.shape}.")
         if value.dtype != tensor.dtype:
@@ -290,7 +292,7 @@ class Trace:
             program=program,
             policy=_restricted(policy, self.restrictions),
             result=result,
-            closed=tuple(array for array, _ in self._closed.values()),
+            closed=tuple(self.closed_arrays),
             guards=tuple(self.guards),
             device=self._device(),
             read_at=tuple(tensor._read_at for tensor in self._tensors),

@@ -35,8 +35,8 @@ def vjp(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any
 
     `pullback(cotangent)` takes the gradient of the result, nested as that is, with None for zeros. It returns a tuple
     with the gradient of each positional argument, nested as that is, with None for what is not a floating-point array.
-    Keyword arguments and closed-over arrays get no gradient. The pullback reads the arguments and the result again, so
-    they must not be overwritten before it is called.
+    Keyword arguments and closed-over arrays get no gradient. The pullback keeps copies of the arguments and results
+    that it needs, so they may be overwritten before it is called.
 
     `function` is traced as by `fuse`: once for each signature.
     """
@@ -44,7 +44,9 @@ def vjp(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any
         raise TypeError(f"vjp: the first argument must be a function, not {type(function).__name__}.")
     if active_trace() or any(isinstance(leaf, Traced) and leaf.trace for leaf in nests.leaves((args, kwargs))):
         return _inside(trace_of((args, kwargs)), function, args, kwargs)
-    result, residuals, reverse = forward_pass(function, args, kwargs)
+    arrays = filter(inspection.is_array, nests.leaves((args, kwargs)))
+    is_immutable = {type(array).__module__[:3] for array in arrays} == {"jax"}
+    result, residuals, reverse = forward_pass(function, args, kwargs, copies=not is_immutable)
     on_host = any(isinstance(leaf, np.ndarray) for leaf in nests.leaves(result))
 
     def pullback(*cotangents: Any) -> tuple[Any, ...]:
@@ -56,8 +58,13 @@ def vjp(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any
     return result, pullback
 
 
-def forward_pass(function: Callable[..., Any], args: Arguments, kwargs: Keywords) -> tuple[Any, list[Any], Pullback]:
-    """The result, the residuals, and the function of a cotangent and those residuals that gives the gradients."""
+def forward_pass(
+    function: Callable[..., Any], args: Arguments, kwargs: Keywords, copies: bool
+) -> tuple[Any, list[Any], Pullback]:
+    """The result, the residuals, and the function of a cotangent and those residuals that gives the gradients.
+
+    Without `copies`, a residual may be an argument or a result, and the caller must see that it is not overwritten.
+    """
     # A bound method is a new object at each access, so it is known by its parts.
     if isinstance(function, Method):
         parts = Identity(function.function), Identity(function.target)
@@ -65,7 +72,7 @@ def forward_pass(function: Callable[..., Any], args: Arguments, kwargs: Keywords
         parts = Identity(function.__func__), Identity(function.__self__)
     else:
         parts = Identity(function), Identity(None)
-    result, residuals, reverse = _forward(*parts, args, kwargs)
+    result, residuals, reverse = _forward(*parts, args, kwargs, copies)
     return result, residuals, reverse
 
 
@@ -160,13 +167,15 @@ def _own_options(function: object) -> Keywords:
 
 
 class _Forward(TracedFunction):
+    _runs_callers_code = True
+
     def _record(self, args: Arguments, kwargs: Keywords) -> Recording:
         trace = Trace(self._name)
         policy = dataclasses.replace(SETTINGS.get().policy, **_own_options(args[0].target))
         return self._traced(trace, *self._named(trace.argument, args, kwargs), policy)
 
     def _apply(self, trace: Trace, args: Arguments, kwargs: Keywords) -> Any:
-        function, instance, args, kwargs = args
+        function, instance, args, kwargs, copies = args
         trace.name = f"vjp of {getattr(function, '__name__', type(function).__name__)}"
         own = _own_options(function)
         if instance is not None:
@@ -184,9 +193,9 @@ class _Forward(TracedFunction):
         returned = {leaf.value: leaf for leaf in nests.leaves(result) if isinstance(leaf, Traced)}
         kept: list[Passed | Traced] = []
         for value in residuals:
-            if trace.is_intact_input(value):
+            if trace.is_intact_input(value) and (value.weak or not copies):
                 kept.append(Passed(value))
-            elif value in returned:
+            elif value in returned and not copies:
                 kept.append(returned[value])
             else:
                 trace.any_layout.append(new_tensor(value, trace))
@@ -221,7 +230,7 @@ class _Backward(TracedFunction):
         return self._function(*args)
 
 
-def _describes_arguments(function: object, instance: object, args: Arguments, kwargs: Keywords) -> None:
+def _describes_arguments(function: object, instance: object, args: Arguments, kwargs: Keywords, copies: bool) -> None:
     """Gives the names by which messages refer to the arguments."""
 
 

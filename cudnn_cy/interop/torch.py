@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from cudnn_cy._api.fuse import fuse
-from cudnn_cy._tracing import nests
+from cudnn_cy._ops.conversion import clone
+from cudnn_cy._tracing import Traced, nests
 from cudnn_cy._tracing.dispatch import Method
 from cudnn_cy._tracing.functions import Arguments, Keywords, TracedFunction
 from cudnn_cy._tracing.vjp import forward_pass
@@ -19,7 +20,7 @@ __all__ = ["autograd"]
 
 
 @dataclasses.dataclass(frozen=True)
-class _Place:
+class _Slot:
     """Stands in a nest for a tensor that was taken out of it."""
 
     index: int
@@ -33,17 +34,17 @@ def _split(nest: Any, wanted: Callable[[Any], bool] = lambda tensor: True) -> tu
         if not isinstance(leaf, torch.Tensor) or not wanted(leaf):
             return leaf
         tensors.append(leaf)
-        return _Place(len(tensors) - 1)
+        return _Slot(len(tensors) - 1)
 
     return nests.map_leaves(take, nest), tensors
 
 
 def _join(pattern: Any, tensors: Any) -> Any:
-    return nests.map_leaves(lambda leaf: tensors[leaf.index] if isinstance(leaf, _Place) else leaf, pattern)
+    return nests.map_leaves(lambda leaf: tensors[leaf.index] if isinstance(leaf, _Slot) else leaf, pattern)
 
 
 @dataclasses.dataclass
-class _Call:
+class _Application:
     name: str
     function: TracedFunction
     arguments: Any
@@ -54,10 +55,12 @@ class CudnnFused(torch.autograd.Function):  # type: ignore[misc]
     """PyTorch shows this name in a result's grad_fn."""
 
     @staticmethod
-    def forward(ctx: Any, call: _Call, *tensors: Any) -> tuple[Any, ...]:
+    def forward(ctx: Any, call: _Application, *tensors: Any) -> tuple[Any, ...]:
         detached = [tensor.detach() for tensor in tensors]  # they share the version counters of the originals
         with torch.enable_grad():  # so that a closed-over tensor that requires grad is refused
-            result, residuals, ctx.reverse = forward_pass(call.function, (detached,), {"arguments": call.arguments})
+            result, residuals, ctx.reverse = forward_pass(
+                call.function, (detached,), {"arguments": call.arguments}, copies=False
+            )
         call.result, outputs = _split(result)
         ctx.name, ctx.result = call.name, call.result
         ctx.residuals, saved = _split(residuals)
@@ -75,6 +78,7 @@ class CudnnFused(torch.autograd.Function):  # type: ignore[misc]
             )
         if all(cotangent is None for cotangent in cotangents):
             return (None,) * len(ctx.needs_input_grad)
+        cotangents = tuple(each if each is None else each.to_dense().resolve_neg() for each in cotangents)
         (gradients,) = ctx.reverse(_join(ctx.result, cotangents), _join(ctx.residuals, ctx.saved_tensors))
         return None, *gradients
 
@@ -96,7 +100,8 @@ def autograd(function: Callable[..., Any]) -> Callable[..., Any]:
         result = fused(*args, **kwargs)
         if any(tensor.value is not value for tensor, value in zip(tensors, before, strict=True)):
             raise ValueError(f"{name}: it writes to a tensor that requires grad. Return a new tensor instead.")
-        return result
+        # A buffer that is written and returned must not itself join the graph.
+        return nests.map_leaves(lambda x: clone(x) if isinstance(x, Traced) and x._slot is not None else x, result)
 
     of_tensors.__name__ = name
     differentiated = fuse(of_tensors, **fused._options)
@@ -109,7 +114,7 @@ def autograd(function: Callable[..., Any]) -> Callable[..., Any]:
         try:
             if not tensors:
                 return fused(*args, **kwargs)
-            call = _Call(name, differentiated, arguments)
+            call = _Application(name, differentiated, arguments)
             outputs = CudnnFused.apply(call, *tensors)
         except ValueError as error:
             if "a PyTorch tensor requires grad" not in str(error):

@@ -6,8 +6,9 @@ import contextlib
 import dataclasses
 import functools
 import importlib
+import typing
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Self, SupportsIndex
 
@@ -21,7 +22,7 @@ from cudnn_cy._tracing import Traced, nests
 from cudnn_cy._tracing.functions import Arguments, Keywords
 from cudnn_cy._tracing.trace import Trace, active_trace, trace_of
 from cudnn_cy._tracing.vjp import vjp
-from cudnn_cy.layers import _summary
+from cudnn_cy.layers import _frozen, _summary
 from cudnn_cy.layers._stored import Stored, clock, owned_copy
 
 _FORMAT_KEY = ".format"  # in a pickled state; no identifier, so that it is no attribute of a subclass
@@ -33,8 +34,7 @@ class _Survey:
 
     key: tuple[object, ...]
     layers: frozenset[int]  # the ids of the layer and of those within it
-    live: list[Stored]  # the arrays that the graph reads where they are; it has snapshots of the others
-    shared: list[Stored]  # those that are live only because something else holds them
+    live: list[Stored]  # the arrays that are not frozen, which the graph reads where they are
     time: int
     function: Fused | None = None
 
@@ -63,6 +63,7 @@ class Layer:
     _surveys: dict[bool, _Survey]  # the latest in each mode
     _version: int
     _trainable: dict[str, bool]  # also of the arrays that are None
+    _is_frozen = False
     _optional: tuple[str, ...] = ()  # the arrays that a state dict may lack
 
     def __init__(self) -> None:
@@ -86,8 +87,20 @@ class Layer:
         if name not in self._arrays:
             self._check_name(name)
         what = f"{type(self).__name__}: {name}"
+        self._refuse_if_frozen(what, [self])
         self._trainable[name] = trainable
         self._replace(name, None if array is None else Stored(owned_copy(array, what), trainable))
+
+    @staticmethod
+    def _refuse_if_frozen(what: str, layers: Iterable[Layer]) -> None:
+        if any(layer._is_frozen for layer in layers):
+            raise ValueError(
+                f"{what}: the layer is frozen. Change the layer that it was made of, and freeze that again."
+            )
+
+    def _traced_parts(self) -> list[object]:
+        settings = [value for name, value in vars(self).items() if callable(value) or name in ("_args", "_kwargs")]
+        return [*self._children.values(), *settings, *(stored.array for stored in self._arrays.values() if stored)]
 
     def _replace(self, name: str, stored: Stored | None) -> None:
         if (old := self._arrays.get(name)) is not None:
@@ -117,7 +130,7 @@ class Layer:
             return None
         if stored in scope.operands:
             return scope.operands[stored]
-        return stored.snapshot() if id(self) in scope.layers else _lend([stored])[0]
+        return stored.operand if id(self) in scope.layers else _lend([stored])[0]
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._arrays:
@@ -126,12 +139,14 @@ class Layer:
             if stored is not None and trace is not None and isinstance(value, Traced):
                 if value is not trace.lift(getattr(self, name)):  # `layer.weight -= step` assigns what it wrote to
                     raise TypeError(f"{type(self).__name__}: inside a graph, {name} can only be written in place.")
-            elif stored is None or not stored.holds(value):
+            elif stored is None or value is not stored.operand:
                 self._register(name, value, self._trainable[name])
         elif name == "training":
             if not isinstance(value, bool):
                 raise TypeError(f"{type(self).__name__}: the mode must be True or False, not {value!r}.")
             if value != self.training:
+                if self._is_frozen:
+                    raise ValueError(f"{type(self).__name__}: a frozen layer cannot train.")
                 vars(self)[name] = value
                 clock.tick()
         elif isinstance(value, Layer):
@@ -218,6 +233,7 @@ class Layer:
         if active_trace() is not None:
             raise ValueError("load_state_dict: it cannot be part of a graph. Call it outside the fused function.")
         own = {name: (layer, stored) for name, layer, stored in self._named_arrays()}
+        self._refuse_if_frozen("load_state_dict", (layer for layer, _ in own.values()))
         absent = [name for name in own if name not in state_dict]
         missing = [name for name in absent if name.rpartition(".")[2] not in own[name][0]._optional]
         unexpected = [name for name in state_dict if name not in own]
@@ -240,21 +256,27 @@ class Layer:
         dtype = dtypes.canonical(dtype)
         if not dtypes.is_floating(dtype):
             raise TypeError(f"to: dtype must be a floating-point type, not {dtype}.")
+        self._refuse_if_frozen("to", (layer for _, layer, _ in self._named_arrays()))
         for _, layer in self.named_layers():
             for name, stored in layer._arrays.items():
                 if stored is not None and stored.dtype != dtype and dtypes.is_floating(stored.dtype):
-                    layer._replace(name, Stored(owned_copy(stored.lend(), name, dtype), stored.trainable))
+                    layer._replace(name, Stored(owned_copy(stored.array, name, dtype), stored.trainable))
         return self
 
     def train(self, mode: bool = True) -> Self:
-        """Sets the mode of this layer and of all within it."""
+        """Sets the mode of this layer and of all within it. Frozen ones within it stay in eval mode."""
+        self.training = mode
         for _, layer in self.named_layers():
-            layer.training = mode
+            layer.training = mode and not layer._is_frozen
         return self
 
     def eval(self) -> Self:
-        """`train(False)`. The arrays that only the layer holds then go into its graph as constants."""
+        """`train(False)`."""
         return self.train(False)
+
+    def freeze(self) -> Self:
+        """A copy in eval mode whose arrays are snapshots. They fold into each other, and cannot be changed."""
+        return typing.cast(Self, _frozen.copy_of(self))
 
     # Running
 
@@ -269,35 +291,29 @@ class Layer:
         survey = self._survey()
         if survey.function is None:
             survey.function = self._fused(survey.layers, survey.live)
-        results = survey.function(args, kwargs, [stored.lend() for stored in survey.live], out=out)
+        results = survey.function(args, kwargs, [stored.array for stored in survey.live], out=out)
         return _on_host(results) if survey.live and _is_on_host((args, kwargs, out)) else results
 
     def _survey(self) -> _Survey:
         last = self._surveys.get(self.training)
-        if last is not None and last.time == clock.now and all(map(Stored.is_shared, last.shared)):
+        if last is not None and last.time == clock.now:
             return last
         time, layers = clock.now, [layer for _, layer in self.named_layers()]
-        arrays = [(layer, each) for layer in layers for each in layer._arrays.values() if each is not None]
-        live = {stored: not layer.training for layer, stored in arrays if layer.training or stored.is_shared()}
-        for stored in live:
-            stored.thaw()
-        key = (
-            *((layer._version, layer.training) for layer in layers),
-            *(stored.serial if stored in live else stored.freeze() for _, stored in arrays),
-        )
+        arrays = list({each: None for layer in layers for each in layer._arrays.values() if each is not None})
+        key = (*((layer._version, layer.training) for layer in layers), *(stored.serial for stored in arrays))
         if last is None or last.key != key:
-            shared = [stored for stored, in_eval_mode in live.items() if in_eval_mode]
-            last = self._surveys[self.training] = _Survey(key, frozenset(map(id, layers)), list(live), shared, time)
+            live = [stored for stored in arrays if stored.frozen is None]
+            last = self._surveys[self.training] = _Survey(key, frozenset(map(id, layers)), live, time)
         last.time = time
         return last
 
     def _fused(self, layers: frozenset[int], live: list[Stored]) -> Fused:
         # The arrays are arguments, and the layer is held weakly, so that the cached graphs keep neither.
-        reference = weakref.proxy(self)
+        reference = weakref.ref(self)
 
         def run(args: Arguments, kwargs: Keywords, parameters: list[Any]) -> Any:
             with _tracing(layers, dict(zip(live, parameters, strict=True))):
-                return reference.forward(*args, **kwargs)
+                return typing.cast(Layer, reference()).forward(*args, **kwargs)
 
         run.__name__ = type(self).__name__
         return fuse(run)
@@ -309,7 +325,7 @@ class Layer:
             survey = self._survey()
             trace.conditions.append(functools.partial(_is_unchanged, weakref.ref(self), survey.key))
             layers = survey.layers
-            operands = {each: each.lend() for each in survey.live if each not in scope.operands} | operands
+            operands = {each: each.array for each in survey.live if each not in scope.operands} | operands
         args, kwargs = nests.map_leaves(trace.lift, (args, kwargs))
         with _tracing(layers, operands) if operands or layers is not scope.layers else contextlib.nullcontext():
             results = self.forward(*args, **kwargs)
@@ -325,7 +341,7 @@ class Layer:
         """
         bound = _scope.get().operands
         parameters, buffers = (
-            {name: bound[stored] if stored in bound else stored.lend() for name, stored in self._distinct(kind).items()}
+            {name: bound.get(stored, stored.operand) for name, stored in self._distinct(kind).items()}
             for kind in (True, False)
         )
         results, pullback = vjp(self._with, *args, parameters, kwargs=kwargs, buffers=buffers, mode=self.training)
@@ -352,7 +368,7 @@ class Layer:
     ) -> Plan:
         @functools.wraps(self.forward)
         def run(*args: Any, **kwargs: Any) -> Any:
-            operands = {each: each.lend() if layer.training else each.snapshot() for _, layer, each in arrays}
+            operands = {each: each.operand if layer.training else each.snapshot() for _, layer, each in arrays}
             with _tracing(layers, operands, observer):
                 return self._traced(trace_of(()), args, kwargs)
 
@@ -424,7 +440,7 @@ def _lend(arrays: list[Stored]) -> list[Any]:
     """A fused function that gets arrays from a layer is traced again once the layer has others."""
     if (trace := active_trace()) is not None:
         trace.conditions.append(lambda: not any(stored.replaced for stored in arrays))
-    return [stored.lend() for stored in arrays]
+    return [stored.operand for stored in arrays]
 
 
 def _is_unchanged(reference: weakref.ref[Layer], key: tuple[object, ...]) -> bool:

@@ -1,8 +1,4 @@
-"""The arrays of a layer, and when a snapshot of one may stand for it.
-
-Writes cannot all be seen: another library, a raw binding or a CUDA graph may make them. But each of those has to hold
-the array. So a snapshot is dropped whenever the array is handed out, and none is used while anything else holds it.
-"""
+"""The arrays of a layer."""
 
 from __future__ import annotations
 
@@ -15,9 +11,11 @@ import numpy as np
 from cudnn_cy._core import array as core
 from cudnn_cy._core import driver, host, inspection, pickling
 from cudnn_cy._core.errors import NoDeviceError
+from cudnn_cy._ir import leaves
 from cudnn_cy._ops.conversion import clone
 from cudnn_cy._tracing import Traced
 from cudnn_cy._tracing.constants import constant
+from cudnn_cy._tracing.trace import new_tensor
 
 
 class Clock:
@@ -64,74 +62,50 @@ def owned_copy(source: Any, what: str, dtype: str | None = None) -> Any:
 class Stored:
     """A parameter or a buffer."""
 
-    def __init__(self, array: Any, trainable: bool) -> None:
-        """Takes over `array`, which comes from `owned_copy`."""
-        self.trainable = trainable
+    def __init__(self, array: Any, trainable: bool, is_frozen: bool = False) -> None:
+        """Takes over `array`, which comes from `owned_copy`. Nothing can write one that is frozen."""
+        self.trainable, self.array = trainable, array
         self.shape: tuple[int, ...] = array.shape
         self.dtype = str(array.dtype)
         self.serial = clock.tick()
         self.replaced = False  # by another in its layer
-        self._holder = [array]
-        self._frozen: int | None = None  # names the present values, for as long as nothing can have changed them
-        self._snapshot: Any = None
+        self.frozen: Traced | None = new_tensor(leaves.constant(array), None) if is_frozen else None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return pickling.reduced("parameter", array=pickling.held(self._holder[0]), trainable=self.trainable)
+        more = {"is_frozen": True} if self.frozen is not None else {}
+        return pickling.reduced("parameter", array=pickling.held(self.array), trainable=self.trainable, **more)
 
-    def holds(self, array: object) -> bool:
-        return self._holder[0] is array
-
-    def is_shared(self) -> bool:
-        return core.is_shared(self._holder)
-
-    def lend(self) -> Any:
-        """The array itself, which the receiver may write to."""
-        array = self._holder[0]
-        self.thaw()
-        return array
-
-    def thaw(self) -> None:
-        if self._frozen is not None:
-            self._frozen = self._snapshot = None
-            clock.tick()
-
-    def freeze(self) -> int:
-        """A number that stands for the present values of an array that is not shared."""
-        if self._frozen is None:
-            self._frozen = clock.tick()
-        return self._frozen
+    @property
+    def operand(self) -> Any:
+        """What the layer's users and its graph get: the array itself, or a constant."""
+        return self.array if self.frozen is None else self.frozen
 
     def snapshot(self) -> Any:
         """The present values as a constant."""
-        if self._frozen is None:
-            return constant(self._holder[0])
-        if self._snapshot is None:
-            self._snapshot = constant(self._holder[0])
-        return self._snapshot
+        return constant(self.operand)
 
     def copy(self) -> Any:
-        return owned_copy(self._holder[0], "a parameter")
+        return owned_copy(self.array, "a parameter")
 
     def prepare(self, source: Any, what: str) -> Any:
         """`source` as `overwrite` takes it."""
         array = owned_copy(source, what, self.dtype)
         if array.shape != self.shape:
             raise ValueError(f"{what} has the shape {array.shape}, but the layer's has {self.shape}.")
-        if not isinstance(array, np.ndarray) and array.device != self._holder[0].device:
-            array = core.from_host(core.to_host(array), self.dtype, self._holder[0].device)
+        if not isinstance(array, np.ndarray) and array.device != self.array.device:
+            array = core.from_host(core.to_host(array), self.dtype, self.array.device)
         return array
 
     def overwrite(self, array: Any) -> None:
         """Whoever holds the array sees the new values, and its layout stays."""
         if isinstance(array, np.ndarray):
-            np.copyto(self.lend(), array)
-        elif self.is_shared() or array.strides != self._holder[0].strides:
-            clone(array, out=self.lend())
+            np.copyto(self.array, array)
         else:
-            self._holder[0] = array
-            self.thaw()
+            clone(array, out=self.array)
 
 
 @pickling.rebuilds("parameter")
 def _rebuilt(description: pickling.Plain) -> Stored:
-    return Stored(pickling.array_of(description["array"], on_gpu=True), description["trainable"])
+    return Stored(
+        pickling.array_of(description["array"], on_gpu=True), description["trainable"], "is_frozen" in description
+    )

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ from support.running import normal
 import cudnn_cy as dnn
 from cudnn_cy._cli import main
 from cudnn_cy._compiler.caching import disk
-from cudnn_cy._compiler.cudnn import misreading
+from cudnn_cy._compiler.cudnn.faults import fusion
 
 
 @pytest.fixture(autouse=True)
@@ -137,11 +138,11 @@ def test_a_second_process_compiles_nothing_and_survives_damage():
         np.testing.assert_allclose(y, np.tanh(x.astype(int) @ x.T / 100), atol=1e-5)
         print(*sorted(set(stored)))
     """
-    assert run_python(code) == "kernel plan"
+    assert run_python(code) == "kernel plan verdict"
     assert run_python(code) == ""
     for entry in dnn.cache.entries():
         entry.path.write_bytes(entry.path.read_bytes()[:-100])
-    assert run_python(code) == "kernel plan"
+    assert run_python(code) == "kernel plan verdict"
 
 
 @pytest.mark.gpu
@@ -173,6 +174,6 @@ def test_a_stored_kernel_is_not_used_once_its_engine_is_known_to_be_wrong(has_no
     first = engine()
     assert first == engine() == ("generic fusion", stored[0]["index"])
     assert len(stored) == 1
-    tensor_cores = dnn.bindings.BackendNumericalNote.TENSOR_CORE
-    monkeypatch.setattr(misreading, "fault", lambda graph, notes: "it is wrong" if tensor_cores in notes else None)
+    found = dataclasses.replace(fusion.PIXEL_OFF, condition=lambda offer: offer.is_compiled and offer.has_tensor_cores)
+    monkeypatch.setattr(fusion, "OF_ENGINES", [found])
     assert engine() != first

@@ -225,7 +225,7 @@ def test_each_engine_is_offered_once_and_only_the_chosen_one_is_kept():
     before = configurations()
     plan(dnn.conv2d, image(), weights())
     assert configurations() == before + 1
-    [choice] = (entry for entry in cache._entries.values() if isinstance(entry, Choice))
+    [choice] = (entry for entry, _ in cache._entries.values() if isinstance(entry, Choice))
     modes = dnn.bindings.BackendHeurMode
     offered = [choice.candidate, *iter(choice._next, None)]
     assert [each.identity for each in offered] == [each.identity for each in choice._search((modes.A, modes.FALLBACK))]
@@ -233,7 +233,7 @@ def test_each_engine_is_offered_once_and_only_the_chosen_one_is_kept():
 
 
 def test_the_cache_is_bounded(monkeypatch):
-    monkeypatch.setattr(cache, "CAPACITY", 3)
+    monkeypatch.setattr(cache, "MOST_BYTES", 3 * cache.USUAL_BYTES)
     for batch in range(1, 7):
         plan(dnn.conv2d, image(shape=(batch, 32, 5, 5)), weights())
     assert cache.size() == 3

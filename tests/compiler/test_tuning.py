@@ -10,7 +10,9 @@ from support.project import apart
 from support.running import check, fetch, normal
 
 import cudnn_cy as dnn
-from cudnn_cy._compiler.cudnn import engines, misreading
+from cudnn_cy._compiler.cudnn import engines
+from cudnn_cy._compiler.cudnn.faults import fusion
+from cudnn_cy._compiler.cudnn.faults.record import experiment
 from cudnn_cy._compiler.tuning import strategies, timing
 
 
@@ -82,7 +84,8 @@ def test_the_fastest_engine_is_taken_only_if_it_agrees(layout, monkeypatch):
         raced[:] = [each for rank, each in enumerate(rivals(choice)) if rank == 0 or each.compiled_at_run_time]
         return raced
 
-    monkeypatch.setattr(misreading, "fault", lambda graph, notes: None)
+    monkeypatch.setattr(fusion, "OF_ENGINES", ())
+    monkeypatch.setattr(experiment, "checks", False)
     monkeypatch.setattr(engines.Choice, "rivals", the_first_and_those_that_compile)
     monkeypatch.setattr(timing, "fastest", lambda workshop, executables, *_: len(executables) - 1)
     monkeypatch.setattr(strategies, "fastest", lambda program, usual, *_: usual)

@@ -13,7 +13,9 @@ from support.running import array, check, execute, fetch, interpret, mismatch, n
 import cudnn_cy as dnn
 from cudnn_cy import layers
 from cudnn_cy._compiler.checking import unfused
-from cudnn_cy._compiler.cudnn import misreading, preferences
+from cudnn_cy._compiler.cudnn import preferences
+from cudnn_cy._compiler.cudnn.faults import fusion
+from cudnn_cy._compiler.cudnn.faults.record import experiment
 from cudnn_cy._ir import attention, leaves
 from cudnn_cy._ir.graph import ancestors
 
@@ -23,7 +25,7 @@ from cudnn_cy._ir.graph import ancestors
 def test_a_wrong_engine_is_named_and_can_be_avoided():
     """The engine that compiles gets this wrong with the channels first. Here the compiler is made to prefer it."""
     os.environ["CUDNN_CY_CACHE_DIR"] = "off"
-    misreading.fault = lambda graph, notes: None
+    fusion.OF_ENGINES, experiment.checks = (), False
     preferences.reordered = lambda graph, found: iter(sorted(found, key=lambda each: not each.compiled_at_run_time))
     rng = np.random.default_rng(0)
     dy, w = normal(rng, (1, 32, 13, 13), "float16"), normal(rng, (32, 8, 2, 2), "float16")

@@ -253,7 +253,69 @@ def test_a_cuda_graph_may_write_a_parameter_at_any_time():
 
 
 @gpu
-def test_it_is_traced_once_for_each_shape_and_mode_and_folded_after_training():
+def test_a_parameter_may_be_written_through_its_address():
+    cupy = pytest.importorskip("cupy")
+    net = network().eval()
+    address = net[1].bias.ptr
+    net(X)
+    cupy.cuda.runtime.memset(address, 0, 32)
+    assert not state_of(net)["1.bias"].any()
+    assert_close(net(X), reference(net))
+
+
+@pytest.mark.planning
+def test_a_frozen_layer_folds_inside_any_graph_and_cannot_change():
+    net = network()
+    frozen = pickle.loads(pickle.dumps(net.freeze()))
+    steps = dnn.fuse(lambda x: frozen(x)).compile(SPEC, target="h100").steps
+    assert [step.operations for step in steps] == [("conv", "add", "relu")]
+    assert (net.training, frozen.training, dnn.Pipeline(frozen).train()[0].training) == (True, False, False)
+    for change in (CHANGES["load_state_dict"], CHANGES["assignment"], CHANGES["the mode"], lambda net: net.to("half")):
+        with pytest.raises(ValueError, match="frozen"):
+            change(frozen)
+    net.load_state_dict(network(1).state_dict())
+    assert_same_state(frozen, network())
+
+
+@pytest.mark.planning
+def test_a_frozen_layer_has_no_way_to_the_original():
+    class Indirect(layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.inner, self.dropout = layers.Linear(np.eye(4, dtype="f")), layers.Dropout(0.5)
+            self.order, self.call = [self.inner, self.dropout], self.through
+
+        def through(self, x):
+            return self.order[1](self.order[0](x))
+
+        def forward(self, x):
+            return self.call(x)
+
+    net = Indirect()
+    frozen = net.freeze()
+    assert [step.operations for step in frozen.compile(dnn.Spec((2, 4), "float32"), target="h100").steps] == [
+        ("matmul",)
+    ]
+    with pytest.raises(ValueError, match="frozen"):
+        frozen.inner.bias = np.ones(4, "f")
+    net.call = lambda x: net.inner(x)
+    with pytest.raises(ValueError, match="through a closure"):
+        net.freeze()
+
+
+@gpu
+def test_a_frozen_layer_keeps_its_values():
+    net = network().eval()
+    frozen, before = net.freeze(), reference(net)
+    in_place(net)
+    assert_close(frozen(X), before)
+    assert_close(frozen.vjp(X)[1](1.0)[0], network().eval().vjp(X)[1](1.0)[0])
+    with pytest.raises((TypeError, ValueError), match="constant"):
+        in_place(frozen)
+
+
+@gpu
+def test_it_is_traced_once_for_each_shape_and_mode():
     traced = []
 
     class Probe(layers.Layer):
@@ -267,7 +329,7 @@ def test_it_is_traced_once_for_each_shape_and_mode_and_folded_after_training():
     for x in (X, X):
         assert_close(net.eval()(x), reference(net))
     net.train()(X)
-    assert traced == [(2, True, False), (1, True, False), (2, False, True)]
+    assert traced == [(2, True, False), (1, True, False), (2, False, False)]
     assert state_of(net)["1.num_batches_tracked"] == 5
 
 

@@ -2,13 +2,13 @@
 
 import numpy as np
 import pytest
-from support import interpreter, running
+from support import running
 from support.running import array, check, fetch, normal
 
 import cudnn_cy as dnn
+from cudnn_cy._compiler.passes.random import kept_by_draw
 from cudnn_cy._core.shapes import dense_strides
-from cudnn_cy._ir import attention as ir
-from cudnn_cy._ir.leaves import constant
+from cudnn_cy._tracing.trace import new_tensor
 
 attention = dnn.scaled_dot_product_attention
 BSHD = (0, 2, 1, 3)
@@ -217,9 +217,13 @@ def test_each_replay_draws_anew(rng):
     assert not np.array_equal(first, out.numpy())
 
 
-def test_the_hashed_mask_is_even_and_follows_the_draw():
-    draws = [constant(np.array(pair)[:, None]) for pair in [(4, 8), (4, 12), (8, 8)]]
-    masks = interpreter.evaluate([ir.hashed_mask(draw, (2, 2, 128, 128), 0.25) for draw in draws], {})
+@pytest.mark.planning
+def test_the_unfused_mask_is_even_and_follows_the_draw():
+    def mask(draw):
+        return new_tensor(kept_by_draw(draw.value, (2, 2, 128, 128), 0.25), draw.trace)
+
+    pairs = [(4, 8), (4, 12), (8, 8)]
+    masks = [running.on_the_cpu(mask, running.array(np.array(pair)[:, None], "int64")).values for pair in pairs]
     assert [mask.mean() for mask in masks] == pytest.approx([0.75] * 3, abs=0.01)
     related = [*masks, np.roll(masks[0], 1, 2), np.roll(masks[0], 1, 3)]
     assert np.abs(np.corrcoef([mask.ravel() for mask in related]) - np.eye(5)).max() < 0.02

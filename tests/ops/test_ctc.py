@@ -70,11 +70,11 @@ def test_without_a_batch(run, rng):
     agree(run, lambda f, x, labels: f.ctc_loss(x, labels, (4,), (2,), reduction="none"), x, labels, gradients=False)
 
 
-def test_empty_and_invalid_sequences(run):
-    x, labels = array(np.zeros((2, 6, 3)), "float32"), array([[1] * 3] * 3 + [[9] * 3] + [[1] * 3] * 2, "int64")
-    durations, lengths = array([0, 0, 2, 2, 3, 2], "int64"), array([0, 1, 3, 1, 1, -1], "int64")
+def test_empty_and_impossible_sequences(run):
+    x, labels = array(np.zeros((2, 3, 3)), "float32"), array([[1] * 3] * 3, "int64")
+    durations, lengths = array([0, 0, 2], "int64"), array([0, 1, 3], "int64")
     losses = run(lambda *xs: dnn.ctc_loss(*xs, reduction="none"), x, labels, durations, lengths)
-    check(losses, np.array([0, math.inf, math.inf, math.nan, math.nan, math.nan]), "float32")
+    check(losses, np.array([0, math.inf, math.inf]), "float32")
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,7 @@ def test_against_finite_differences(rng, name):
 
 def test_every_pointwise_rule_is_among_the_cases(rng):
     results = [trace(function, [normal(rng, shape) for shape in shapes])[1] for function, shapes in CASES.values()]
-    assert {node.name for node in ancestors(results)} >= set(GRADIENTS)
+    assert {node.name for node in ancestors(results)} >= set(GRADIENTS) - {"checked"}  # of integers alone
 
 
 @pytest.mark.parametrize(

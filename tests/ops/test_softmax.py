@@ -108,11 +108,6 @@ def test_methods(rng):
     agree(interpret, lambda _, x: x.softmax(0) * x.argmax(0) + x.log_softmax(-1) * x.argmin(), normal(rng, (3, 5)))
 
 
-def test_a_label_out_of_range_gives_nan(run):
-    x, labels = array(np.ones((3, 2)), "float32"), array([1, 2, -100], "int64")
-    check(run(lambda x, t: dnn.nll_loss(x, t, reduction="none"), x, labels), np.array([-1, math.nan, 0]), "float32")
-
-
 def test_one_hot_needs_the_number_of_classes():
     with pytest.raises(dnn.NotSupportedError, match="num_classes"):
         dnn.one_hot(dnn.Graph().input("x", (3,), "int64"))

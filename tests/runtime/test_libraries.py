@@ -90,6 +90,19 @@ def test_vjp(name):
     assert calls == [1]
 
 
+@pytest.mark.parametrize("name", ["numpy", "own", "torch", "cupy"])
+def test_a_pullback_outlasts_writes_to_what_it_reads(name):
+    make, read, kind = library(name)
+    x, w = random((4, 8), (4, 8))
+    argument, closed = make(x.copy()), make(w.copy())
+    y, pullback = dnn.vjp(lambda x: dnn.exp(dnn.sin(x) * closed), argument)
+    for each in (argument, closed, y):
+        each *= 3
+    (dx,) = pullback(1.0)
+    assert isinstance(dx, kind)
+    np.testing.assert_allclose(read(dx), np.exp(np.sin(x) * w) * w * np.cos(x), atol=1e-4, rtol=1e-4)
+
+
 def test_numpy_alone_imports_no_framework():
     program = """
 import sys, numpy as np, cudnn_cy as dnn

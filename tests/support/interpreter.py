@@ -67,8 +67,16 @@ def saturated(x, dtype):
 erf = np.vectorize(math.erf, otypes=[np.float64])
 _erfc = np.vectorize(math.erfc, otypes=[np.float64])
 
+
+def _checked(x, is_wrong):
+    if np.any(is_wrong):
+        raise IndexError("out of range")
+    return x
+
+
 MODES = {
     "add": np.add,
+    "checked": _checked,
     "sub": np.subtract,
     "mul": np.multiply,
     "div": lambda a, b: a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b,

@@ -5,7 +5,7 @@ import itertools
 
 import numpy as np
 from support import reference
-from support.interpreter import RULES, rule
+from support.interpreter import rule
 
 
 @rule("softmax")
@@ -137,12 +137,3 @@ def _(x, labels, input_lengths, label_lengths, blank, zero_infinity=False):
         occupancy = np.where(emissions == -np.inf, 0, np.exp(alpha[1:] + beta - emissions + losses[n]))
         np.subtract.at(gradient[:frames, n], (slice(None), path), occupancy)
     return losses, gradient
-
-
-@rule("packed_ctc_loss")
-def _(scores, labels, label_lengths, input_lengths, longest):
-    ends = np.cumsum(label_lengths)
-    rows = np.array(
-        [np.resize(labels.ravel()[end - n : end], longest) for end, n in zip(ends, label_lengths.ravel(), strict=True)]
-    )
-    return RULES["ctc_loss"](reference.log_softmax(scores, 2), rows, input_lengths, label_lengths, 0)

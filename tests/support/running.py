@@ -97,7 +97,7 @@ def _program(function, arrays):
     return Program(tuple(inputs), tuple(nests.leaves(results))), results
 
 
-def on_the_cpu(function, *arrays, strategy=None):
+def on_the_cpu(function, *arrays, strategy=None, target="h100"):
     """As `execute`, with the plan for an H100 run by the CPU executor."""
     program, results = _program(function, arrays)
     stored = [rounded(x.values, x.dtype) for x in arrays]
@@ -106,7 +106,7 @@ def on_the_cpu(function, *arrays, strategy=None):
         order = sorted(range(x.ndim), key=lambda axis: -abs(given.values.strides[axis]))
         views.append(block.view(x.dtype).reshape(x.transpose(order).shape).transpose(np.argsort(order)))
         views[-1][...] = x
-    executor = Executor(program, list(map(layout_of, views)), SETTINGS.get().policy, strategy=strategy)
+    executor = Executor(program, list(map(layout_of, views)), SETTINGS.get().policy, strategy=strategy, target=target)
     outputs = iter(executor.run(views, memory))
     return _each(lambda y: Array(next(outputs), y.dtype), results)
 

@@ -29,7 +29,7 @@ class Entry(NamedTuple):
     """One file of the disk cache."""
 
     path: Path
-    kind: str  # "plan", "kernel" or "strategy"; "damaged" if it cannot be read
+    kind: str  # "plan", "kernel", "verdict" or "strategy"; "damaged" if it cannot be read
     label: str
     size: int
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudnn_cy._core import dtypes
-from cudnn_cy._ir import attention, ctc, leaves, linear, pointwise
+from cudnn_cy._ir import attention, leaves, linear, pointwise
 from cudnn_cy._ir.graph import Node, Program, Value
 from cudnn_cy._ir.pointwise import POINTWISE, cast
 
@@ -36,8 +36,7 @@ _APPROXIMATED = pointwise.REAL - {"div", "reciprocal", "sqrt", "rsqrt", "exp", "
 _APPROXIMATION = 4e-6
 _EXACT = ("abs", "ceil", "floor", "maximum", "minimum", "neg", "relu", "relu_backward", "where")
 _OUTLIERS = 0.02
-# A random mask, and a call that has no counterpart in float64.
-UNCHECKED = (attention.KEPT, ctc.PACKED_CTC)
+UNCHECKED = (attention.KEPT,)  # a random mask
 
 
 def reference(

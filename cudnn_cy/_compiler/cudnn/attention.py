@@ -12,6 +12,7 @@ from cudnn_cy._compiler.context import Refused
 from cudnn_cy._compiler.cudnn import engines
 from cudnn_cy._compiler.cudnn.attention_graphs import AttentionBuilder, Inputs
 from cudnn_cy._compiler.cudnn.calls import add_backend
+from cudnn_cy._compiler.cudnn.faults import attention as faults
 from cudnn_cy._compiler.lowering import Lowering
 from cudnn_cy._compiler.places import FULL_ALIGNMENT, Kind, Place
 from cudnn_cy._ir import attention as ir
@@ -20,28 +21,24 @@ from cudnn_cy._ir.leaves import constant
 
 VECTOR = 8  # half-precision elements in the 16 bytes that the kernels load at once
 
+MOST_FEATURES = 256
+
 
 def _check_limits(lowering: Lowering, x: ir.Operands, settings: ir.Settings, backward: bool) -> None:
     """Refuses what is beyond the fused engines, although cuDNN may accept it."""
     version, major = b.get_version(), lowering.target.capability[0]
     batch, heads, queries, keys = x.scores_shape
     features = (x.q.shape[3], x.v.shape[3])
-    widest = 256 if major == 9 or (not backward and version >= 91002) else 128
-    is_plain = settings.left is None and not settings.right and x.bias is None and not settings.dropout
+    widest = MOST_FEATURES if major == 9 or (not backward and version >= 91002) else 128
     limits = {
         "the fused engines need an Ampere GPU or later": major < 8,
         f"the fused engines take multiples of 8 features up to {widest}": any(n % 8 or n > widest for n in features),
         "the fused engines take at most 65535 batch entries and heads": max(batch, heads) > 65535,
-        "the fused engines give NaN unless the scale is positive": not settings.scale >= 2.0**-100,
         "the fused engines need more than one key": keys == 1,
         "the fused engines take no window with more queries than keys": settings.left is not None and queries > keys,
         "a window's positions are counted in float32": settings.left is not None and queries + keys > 2**24,
-        "the fused engines take no causal mask on a single query with grouped heads": queries == 1
-        and settings.right is not None
-        and min(x.k.shape[1], x.v.shape[1]) < heads,
-        "before cuDNN 9.10.2 only plain and causal attention on whole tiles is reliable": version < 91002
-        and (not is_plain or queries % 64 or keys % 128),
     }
+    limits |= {fault.symptom: fault.applies(x, settings) for fault in faults.OF_STEPS}
     for reason, applies in limits.items():
         if applies:
             raise Refused(reason)
@@ -102,12 +99,12 @@ def _forward(lowering: Lowering, node: Node) -> None:
 def _backward(lowering: Lowering, node: Node) -> None:
     settings, (y, log_sum_exp, dy) = node.params["settings"], node.inputs[-3:]
     x = ir.Operands.of(node.inputs, settings)
-    inputs = _inputs(lowering, x, bias_rows=x.q.shape[2])  # the gradient misreads one row that serves all queries
+    inputs = _inputs(lowering, x, bias_rows=x.q.shape[2] if faults.SHARED_MASK_ROW.applies() else 1)
     results = {y: lowering.places[y] for number, y in enumerate(node.outputs) if number < 3 or y in lowering.needed}
     if len(results) > 3 and x.k.shape[2] % VECTOR:
         raise Refused("the rows of the mask's gradient would not be aligned")
     saved = [_readable(lowering, y), lowering.dense(lowering.places[log_sum_exp]), _readable(lowering, dy)]
-    if b.get_version() < 91900 and saved[0].strides != saved[2].strides:  # some releases read dy with the strides of y
+    if faults.STRIDES_OF_RESULT.applies(saved[0], saved[2]):
         saved[0], saved[2] = (lowering.dense(place, saved[0].order) for place in saved[::2])
     builder = AttentionBuilder(inputs, settings)
     builder.backward(saved, list(results.values()), _lengths(x.scores_shape), lowering.policy.deterministic)
@@ -115,22 +112,21 @@ def _backward(lowering: Lowering, node: Node) -> None:
 
 
 def _lengths(scores: Shape) -> Sequence[Place]:
-    """The gradient may count the keys that fill up its last tile, and give NaN. Stating the lengths prevents that."""
     batch, _, queries, keys = scores
-    if keys % 128 == 0 or (keys % 64 and b.get_version() > 91500):
+    if not faults.PADDED_KEYS.applies(keys):
         return []
     return [places.of_leaf(constant(np.full((batch, 1, 1, 1), size, np.int32)).node) for size in (queries, keys)]
 
 
 def _mask_builder(lowering: Lowering, draw: Place, kept: Place, dropout: float) -> AttentionBuilder:
     """Attention on zeros, which also writes its dropout mask. The mask depends only on the draw and the shape."""
-    shape = kept.shape
-    if lowering.target.capability[0] not in (8, 9) or b.get_version() < 91002:
+    shape, settings = kept.shape, ir.Settings(1.0, dropout=dropout)
+    if lowering.target.capability[0] < 8 or b.get_version() < 91002 or faults.BROKEN_DROPOUT.applies(None, settings):
         raise Refused("cuDNN does not tell its dropout mask here")
     if max(shape[:2]) > 65535 or shape[3] == 1:
         raise Refused("the fused engines do not take this shape")
     q, k = (lowering.dense(places.number(0, "float16").broadcast((*shape[:2], size, 64))) for size in shape[2:])
-    builder = AttentionBuilder(Inputs(q, k, k, None, lowering.dense(draw)), ir.Settings(1.0, dropout=dropout))
+    builder = AttentionBuilder(Inputs(q, k, k, None, lowering.dense(draw)), settings)
     builder.forward(places.new_place(kept.buffer.kind, q.shape, q.dtype), kept=kept)
     engines.choose(builder.graph, lowering.policy, lowering.target)
     return builder

@@ -27,6 +27,11 @@ class BackendCall(Call):
     choice: Choice
     bound: dict[int, Place]
     built: Built | None = None
+    copies: Sequence[Call] = ()  # they bring the operands in `values` into the layouts that it reads
+
+    @property
+    def is_compiled(self) -> bool:
+        return self.choice.candidate is not None and self.choice.candidate.compiled_at_run_time
 
     @property
     def engine(self) -> int | None:
@@ -34,13 +39,12 @@ class BackendCall(Call):
 
     @property
     def engine_kind(self) -> str:
-        if self.choice.candidate and self.choice.candidate.compiled_at_run_time:
+        if self.is_compiled:
             return "specialized runtime" if self.nodes[0].op not in primitives.PRODUCTS else "generic fusion"
         return "precompiled single" if len(self.choice.graph) == 1 else "specialized precompiled"
 
     def compilation(self, target: Target) -> Hashable | None:
-        candidate = self.choice.candidate
-        return self.choice if self.choice.built is None and candidate and candidate.compiled_at_run_time else None
+        return self.choice if self.choice.built is None and self.is_compiled else None
 
     def build(self, target: Target) -> bool:
         self.built = self.choice.built if self.choice.build() else None
@@ -92,13 +96,18 @@ def add_backend(
     """Raises Refused unless cuDNN has an engine for the graph."""
     found = lowering.check_errata(nodes)
     avoided = {engine: erratum.reason for erratum in found for engine in erratum.engines if type(engine) is int}
-    choice = engines.choose(builder.graph, lowering.policy, lowering.target, tuple(sorted(avoided)), needs_compiling)
+    may_compile = not lowering.context.is_reference or nodes[0].op not in primitives.PRODUCTS
+    choice = engines.choose(
+        builder.graph, lowering.policy, lowering.target, tuple(sorted(avoided)), needs_compiling, may_compile
+    )
     written = {place.buffer for place in builder.written}
     reads = [place for place in builder.bound.values() if place.buffer not in written]
     call = BackendCall(reads=reads, writes=builder.written, choice=choice, bound=builder.bound, **fields)
     call.scratch.size = choice.workspace
     call.reasons += [f"engine {engine} is avoided: {avoided[engine]}" for engine in choice.passed_over]
+    call.reasons += choice.rejected.values()
     lowering.add(call, nodes, results)
+    call.copies = lowering.copies_for(reads, {place.buffer for place in call.values.values()})
 
 
 def add_fixed(

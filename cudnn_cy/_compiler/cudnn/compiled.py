@@ -11,27 +11,22 @@ from collections.abc import Callable, Mapping, Sequence
 
 from cudnn_cy import bindings as b
 from cudnn_cy._compiler.cudnn.descriptions import Builder, Description, data_type
+from cudnn_cy._compiler.cudnn.faults import fusion
 from cudnn_cy._compiler.places import Order, Place
-from cudnn_cy._ir import leaves, linear, promotion, views
+from cudnn_cy._ir import leaves, promotion
 from cudnn_cy._ir.graph import Node, Value
 
 _ARITHMETIC = {"add": "ADD", "sub": "SUB", "mul": "MUL", "div": "DIV"}
 _ACTIVATIONS = {"sigmoid": "SIGMOID_FWD", "silu": "SWISH_FWD", "gelu": "GELU_FWD"}
-_LIMITS = {"maximum": "CMP_LT", "minimum": "CMP_GT"}  # cuDNN's own MAX and MIN drop a NaN
+_LIMITS = {"maximum": ("MAX", "CMP_LT"), "minimum": ("MIN", "CMP_GT")}
 _LARGEST = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
 _TYPES = ("float32", *promotion.HALVES, *promotion.FLOAT8)
 
 
 def longest_chain(product: Node, chain: Sequence[Node], places: Mapping[Value, Place]) -> int:
     """How many of the nodes an engine can take."""
-    y = product.output
-    if y.dtype == "float64" or product.op is linear.CONV_FILTER:  # an engine can hang on the gradient of a filter
+    if product.output.dtype == "float64" or any(fault.applies(product) for fault in fusion.OF_PRODUCTS):
         return 0
-    if product.op is linear.CONV_DATA and not _is_regular(product):
-        return 0
-    ones = (1,) * y.ndim
-    axes = (y.ndim - 2, y.ndim - 1) if product.op is linear.MATMUL else (1,)
-    shapes = [(), ones, y.shape, *(views.with_axis(ones, axis, y.shape[axis]) for axis in axes)]
 
     def is_taken(pair: tuple[Node, Node]) -> bool:
         previous, node = pair
@@ -47,19 +42,10 @@ def longest_chain(product: Node, chain: Sequence[Node], places: Mapping[Value, P
             is_readable = others[0].weak or (
                 others[0].dtype in (*_TYPES, "int32") and not places[others[0]].is_broadcast
             )
-            return is_first and is_readable and others[0].shape in shapes
+            return is_first and is_readable and not fusion.ODD_BROADCAST.applies(product, others[0].shape)
         return node.name in (*_ACTIVATIONS, "relu", "leaky_relu")
 
     return len(list(itertools.takewhile(is_taken, itertools.pairwise([product, *chain]))))
-
-
-def _is_regular(node: Node) -> bool:
-    """Even counts of channels on both sides, and not a stride together with a dilation.
-
-    The only engine for other transposed convolutions misreads its operands.
-    """
-    geometry, (filters, channels, *_) = node.params["geometry"], node.inputs[1].shape
-    return filters % 2 == channels % 2 == 0 and 1 in (max(geometry.stride), max(geometry.dilation))
 
 
 def add_chain(
@@ -77,24 +63,29 @@ def add_chain(
         return builder.pointwise(mode, builder.virtual(result.shape, dtype, order), *xs, **settings)  # type: ignore[arg-type]
 
     def limited(mode: str, x: Description, limit: float) -> Description:
-        return apply("BINARY_SELECT", limit, x, apply(_LIMITS[mode], x, limit))
+        own, comparison = _LIMITS[mode]
+        if fusion.DROPPED_NAN.applies():
+            return apply("BINARY_SELECT", limit, x, apply(comparison, x, limit))
+        return apply(own, x, limit)
 
     x = product
     for previous, node in itertools.pairwise(nodes):
         other, dtype = next((v for v in node.inputs if v is not previous.output), None), node.output.dtype
         if node.name == "relu":
             x = apply("RELU_FWD", x, nan_propagation=b.NanPropagation.PROPAGATE_NAN)
-        elif node.name == "leaky_relu":  # cuDNN's own is max(x, slope * x), which is wrong for a slope above 1
+        elif node.name == "leaky_relu" and not fusion.STEEP_LEAKY_RELU.applies():
+            x = apply("RELU_FWD", x, relu_lower_clip_slope=node.params["factor"])
+        elif node.name == "leaky_relu":
             x = apply("BINARY_SELECT", x, apply("MUL", x, node.params["factor"]), apply("CMP_GT", x, 0))
         elif node.name in _ACTIVATIONS:
             x = apply(_ACTIVATIONS[node.name], x)
         elif other is not None:
             limit = leaves.literal_value(other) or 0
             x = limited(node.name, x, limit) if node.name in _LIMITS else apply(_ARITHMETIC[node.name], x, read(other))
-        if dtype in _LARGEST and (node.name == "cast" or node is nodes[-1]):  # the engines' fp8 does not saturate
+        if dtype in _LARGEST and (node.name == "cast" or node is nodes[-1]) and fusion.UNSATURATED_FLOAT8.applies():
             x = limited("maximum", limited("minimum", x, _LARGEST[dtype]), -_LARGEST[dtype])
             x = x if node is nodes[-1] else apply("MUL", x, 1, dtype=dtype)
-        elif node.name == "cast":  # they drop an IDENTITY that converts nothing, or that reads the product
-            is_plain = x is not product and x.get("data_type") != data_type(dtype)
-            x = apply("IDENTITY", x, dtype=dtype) if is_plain else apply("MUL", x, 1, dtype=dtype)
+        elif node.name == "cast":
+            is_dropped = fusion.DROPPED_CAST.applies(x is product, x.get("data_type") != data_type(dtype))
+            x = apply("MUL", x, 1, dtype=dtype) if is_dropped else apply("IDENTITY", x, dtype=dtype)
     builder.redirect(result, order)

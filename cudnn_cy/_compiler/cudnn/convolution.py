@@ -10,6 +10,7 @@ from cudnn_cy._compiler.context import Refused
 from cudnn_cy._compiler.cudnn import algorithms, compiled
 from cudnn_cy._compiler.cudnn.calls import add_backend
 from cudnn_cy._compiler.cudnn.descriptions import Builder, Description, data_type, describe
+from cudnn_cy._compiler.cudnn.faults import fusion, products
 from cudnn_cy._compiler.epilogues import Epilogue
 from cudnn_cy._compiler.lowering import Lowering
 from cudnn_cy._compiler.places import Order, Place
@@ -49,12 +50,11 @@ def lower(lowering: Lowering, epilogue: Epilogue) -> None:
 
 def _add(lowering: Lowering, epilogue: Epilogue, result: Place, order: Order) -> None:
     node = epilogue.nodes[0]
-    if node.op is not linear.CONV and node.output.dtype != node.inputs[0].dtype and order[-1] != 1:
-        raise Refused("unless the channels are last, the engines for a gradient get a wider result wrong")
+    if products.WIDER_GRADIENT.applies(node, order):
+        raise Refused(products.WIDER_GRADIENT.symptom)
     # The fusion engines take no convolution of one spatial axis, so it gets a second of size 1.
     extra = (1,) * (node.output.ndim == 3)
-    # Single pixels are in both layouts, and the fusion engines need to be told that the channels are last.
-    are_pixels = len(epilogue.nodes) > 1 and all(max(x.shape[2:]) == 1 for x in (*node.inputs, node.output))
+    are_pixels = len(epilogue.nodes) > 1 and fusion.SINGLE_PIXELS.applies(node)
     seen_order = (places.row_major if order[1] == 1 and not are_pixels else places.channels_last)(
         len(order) + len(extra)
     )

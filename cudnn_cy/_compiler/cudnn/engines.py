@@ -16,8 +16,10 @@ from cudnn_cy import bindings as b
 from cudnn_cy._compiler import versions
 from cudnn_cy._compiler.caching import disk, process
 from cudnn_cy._compiler.context import Refused
-from cudnn_cy._compiler.cudnn import descriptions, misreading, preferences
+from cudnn_cy._compiler.cudnn import descriptions, preferences
 from cudnn_cy._compiler.cudnn.descriptions import Operations
+from cudnn_cy._compiler.cudnn.faults import fusion, products
+from cudnn_cy._compiler.cudnn.faults.record import experiment
 from cudnn_cy._compiler.policy import Policy
 from cudnn_cy._compiler.target import Target
 from cudnn_cy._runtime import exhaustion
@@ -30,6 +32,7 @@ _USUAL_MODES = (b.BackendHeurMode.A, b.BackendHeurMode.FALLBACK)
 _TUNING_MODES = (b.BackendHeurMode.A, b.BackendHeurMode.B, b.BackendHeurMode.FALLBACK)
 # How many engine configurations autotuning times. Each of the second kind must be compiled first.
 MOST_PRECOMPILED, MOST_COMPILED = 16, 4
+MOST_REJECTED = 3  # after so many engines have failed their check, the graph is given up
 
 
 @dataclass
@@ -78,25 +81,33 @@ class Choice:
         target: Target,
         avoided: tuple[int, ...] = (),
         needs_compiling: bool = False,
+        may_compile: bool = True,
     ) -> None:
         self.graph, self.policy, self.target, self.avoided = graph, policy, target, avoided
-        self.needs_compiling = needs_compiling
+        self.needs_compiling, self.may_compile = needs_compiling, may_compile
         self.candidate: Candidate | None = None
         self.built: Built | None = None
         self.is_tuned = False
+        self.trusted: Built | None = None  # it has passed its check
+        self.rejected: dict[int, str] = {}  # by engine: how it failed its check
         self.failure = ""
         self.passed_over: list[int] = []  # those of `avoided` that the heuristics would have preferred
         self._met: set[int] = set()
         self._lock = threading.RLock()
         self._objections: list[str] = []
         self._taken = 0
-        self._key = ("plan", graph, policy, target.identity, avoided, needs_compiling)
+        self._key = ("plan", graph, policy, target.identity, avoided, needs_compiling, may_compile)
         if target.device is None or not self._restore():
             self.candidate = self._next()
 
     @property
     def workspace(self) -> int:
         return self.built.workspace if self.built else self.candidate.workspace if self.candidate else 0
+
+    @property
+    def host_bytes(self) -> int:
+        """Roughly. A plan that compiles at run time holds its source and its code."""
+        return 4 << 20 if self.candidate and self.candidate.compiled_at_run_time else 64 << 10
 
     def build(self) -> bool:
         """Makes the plan, which may compile for a second. False if no engine is left."""
@@ -131,6 +142,17 @@ class Choice:
             label = f"{descriptions.summary(self.graph)}: engine {candidate.index} on {self.target.name}"
             disk.store(self._key, "plan", label, json.dumps(record).encode())
 
+    def verdict_key(self, candidate: Candidate) -> tuple[object, ...]:
+        return "verdict", self._key, candidate.identity
+
+    def reject(self, built: Built, reason: str) -> None:
+        with self._lock:
+            if built is self.built:  # or else another thread has done so
+                self.rejected[built.candidate.index] = reason
+                self._objections.insert(0, reason)
+                self.built, self.is_tuned, self._taken = None, False, 0
+                self.candidate = self._next() if len(self.rejected) < MOST_REJECTED else None
+
     def rivals(self) -> list[Candidate]:
         """What autotuning should time, starting with the usual choice."""
         distinct: dict[str, Candidate] = {}
@@ -151,7 +173,12 @@ class Choice:
         return candidate
 
     def _ranked(self, modes: Sequence[b.BackendHeurMode]) -> Iterator[Candidate]:
-        return preferences.reordered(self.graph, self._search(modes))
+        ranked = preferences.reordered(self.graph, self._search(modes if experiment.avoids else _TUNING_MODES))
+        if experiment.avoids:
+            return ranked
+        found = sorted(ranked, key=lambda candidate: candidate.index != experiment.preferred)
+        experiment.offered |= {candidate.index: candidate.compiled_at_run_time for candidate in found}
+        return iter(found)
 
     def _restore(self) -> bool:
         payload = disk.load(self._key)
@@ -161,7 +188,9 @@ class Choice:
         if record["plan"]:
             if not self._is_still_allowed(record):
                 return False
-            self.built = self._finalized(Candidate(None, record["index"], True), json_representation=record["plan"])
+            stored = Candidate(None, record["index"], True)
+            stored.identity = record["identity"]
+            self.built = self._finalized(stored, json_representation=record["plan"])
             self.candidate = self.built.candidate if self.built else None
         else:
             self.candidate = self._find(record["identity"])
@@ -172,7 +201,7 @@ class Choice:
     def _is_still_allowed(self, record: dict[str, Any]) -> bool:
         """A kernel may have been stored before its fault was known. Its notes, if any, save asking the heuristics."""
         if "notes" in record:
-            return not misreading.fault(self.graph, frozenset(map(Note, record["notes"])))
+            return not self._known_fault(frozenset(map(Note, record["notes"])), True)
         return self._find(record["identity"]) is not None
 
     def _find(self, identity: str) -> Candidate | None:
@@ -249,35 +278,36 @@ class Choice:
 
     def _allowed(self, candidate: Candidate, forced: bool) -> bool:
         notes = candidate.notes
-        # The matmul engine that calls cuBLASLt uses TF32 and has no note that says so.
-        is_matmul = any(operation.kind == "OperationMatmul" for operation in self.graph)
-        rounds = is_matmul or Note.DOWN_CONVERT_INPUTS in notes or Note.TENSOR_CORE in notes
+        if candidate.index in self.rejected or (candidate.compiled_at_run_time and not self.may_compile):
+            return False
+        rounds = (
+            products.SILENT_TF32.applies(self.graph) or Note.DOWN_CONVERT_INPUTS in notes or Note.TENSOR_CORE in notes
+        )
         if candidate.index in self.avoided:
             self._met.add(candidate.index)
             self._objections.append(f"engine {candidate.index} is among the errata")
-        elif candidate.compiled_at_run_time and (fault := misreading.fault(self.graph, notes)):
+        elif fault := self._known_fault(notes, candidate.compiled_at_run_time):
             self._objections.append(fault)
-        elif not candidate.compiled_at_run_time and self.needs_compiling:
-            self._objections.append("precompiled engines match a pattern loosely, and may compute another")
         elif rounds and not self.policy.allow_tf32 and descriptions.multiplied_type(self.graph) == b.DataType.FLOAT:
             self._objections.append("some engines would round float32 operands, and allow_tf32 is off")
         elif Note.NONDETERMINISTIC in notes and self.policy.deterministic:
             self._objections.append("some engines are not deterministic")
         elif notes & _INEXACT and not forced:
             self._objections.append("some engines are less exact than the dtype")
-        elif (
-            len(self.graph) > 1
-            and not forced
-            and (
-                fault := preferences.cliff(
-                    self.graph, notes, candidate.compiled_at_run_time and not self.needs_compiling
-                )
-            )
-        ):
+        elif not forced and (fault := self._cliff(candidate)):
             self._objections.append(fault)
         else:
             return self._fits(candidate.workspace)
         return False
+
+    def _cliff(self, candidate: Candidate) -> str | None:
+        is_needless = candidate.compiled_at_run_time and not self.needs_compiling
+        is_asked = len(self.graph) > 1 and experiment.avoids
+        return preferences.cliff(self.graph, candidate.notes, is_needless) if is_asked else None
+
+    def _known_fault(self, notes: frozenset[b.BackendNumericalNote], is_compiled: bool) -> str | None:
+        offer = fusion.Offer(self.graph, notes, is_compiled, self.needs_compiling)
+        return next((fault.symptom for fault in fusion.OF_ENGINES if fault.applies(offer)), None)
 
     def _fits(self, workspace: int) -> bool:
         limit = self.policy.workspace_limit
@@ -295,10 +325,15 @@ class NoEngine(Refused):
 
 
 def choose(
-    graph: Operations, policy: Policy, target: Target, avoided: tuple[int, ...] = (), needs_compiling: bool = False
+    graph: Operations,
+    policy: Policy,
+    target: Target,
+    avoided: tuple[int, ...] = (),
+    needs_compiling: bool = False,
+    may_compile: bool = True,
 ) -> Choice:
-    key = graph, policy, target, avoided, needs_compiling
-    choice = process.cached(key, lambda: Choice(*key))
+    key = graph, policy, target, avoided, needs_compiling, may_compile
+    choice = process.cached(key, lambda: Choice(*key), lambda made: made.host_bytes)
     if choice.candidate is None:
         raise NoEngine(choice)
     return choice

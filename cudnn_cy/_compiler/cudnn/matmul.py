@@ -7,6 +7,7 @@ from cudnn_cy._compiler.context import Refused
 from cudnn_cy._compiler.cudnn import compiled, convolution
 from cudnn_cy._compiler.cudnn.calls import add_backend
 from cudnn_cy._compiler.cudnn.descriptions import Builder, Description, data_type, describe
+from cudnn_cy._compiler.cudnn.faults import fusion
 from cudnn_cy._compiler.epilogues import Epilogue
 from cudnn_cy._compiler.lowering import Lowering
 from cudnn_cy._compiler.places import FULL_ALIGNMENT, Place
@@ -14,8 +15,6 @@ from cudnn_cy._ir import linear, promotion
 from cudnn_cy._ir.graph import Value
 
 ROWS, COLUMNS = (0, 1, 2), (0, 2, 1)  # which of a matrix's axes is the slower
-# Beyond these the engines accept a graph, and its launch fails: a grid has 65535 blocks along two of its axes.
-MOST_MATRICES, MOST_COLUMNS = 65535, 16 * 65535
 _POINT = linear.Geometry((1, 1), (0, 0), (0, 0), (1, 1))
 
 
@@ -27,8 +26,8 @@ def lower(lowering: Lowering, epilogue: Epilogue) -> None:
     if epilogue.activation:
         return _as_convolution(lowering, epilogue, product)
     batch, _, columns = product.y.shape
-    if batch > MOST_MATRICES or columns > MOST_COLUMNS:
-        raise Refused("the fusion engines accept so many matrices or columns, and then fail to launch")
+    if fusion.FAILED_LAUNCH.applies(batch, columns):
+        raise Refused(fusion.FAILED_LAUNCH.symptom)
     try:
         return _add(lowering, epilogue, product, tidy=False)
     except Refused:

@@ -18,12 +18,18 @@ from cudnn_cy._compiler.places import INDEX_LIMIT, Buffer, Kind, Place
 from cudnn_cy._core import dtypes
 from cudnn_cy._ir import promotion
 from cudnn_cy._ir import recurrent as ir
-from cudnn_cy._ir.graph import Node, Value
+from cudnn_cy._ir.graph import Node, Shape, Value
 from cudnn_cy._ir.leaves import constant
 from cudnn_cy._runtime import recurrent_steps
 
 _CELLS = {"lstm": "LSTM", "gru": "GRU", "tanh": "RNN_TANH", "relu": "RNN_RELU"}
 _ORIGIN = 1 << 20  # cuDNN tells where a weight lies only as an address in a weight space, which it does not read
+
+
+def most_steps(network: ir.Network, shape: Shape) -> int:
+    """Of one call, for sequences with the batch and the features of `shape`."""
+    widest = max(shape[2], network.directions * ir.GATES[network.mode] * network.hidden)
+    return min(65535, (INDEX_LIMIT - 1) // max(shape[1] * widest, 1))
 
 
 class _Setup:
@@ -33,8 +39,9 @@ class _Setup:
         self.network, self.handle = network, lowering.target.graph_attributes().get("handle")
         x, states, self.weights = network.split(operands)
         (time, batch, features), self.dtype = x.shape, x.dtype
-        widest = max(features, network.directions * ir.GATES[network.mode] * network.hidden)
-        if time * batch * widest >= INDEX_LIMIT or time > 65535:
+        if x.dtype == "bfloat16" and lowering.target.capability < (8, 0):
+            raise Refused("bfloat16 needs an Ampere GPU or later")
+        if time > most_steps(network, x.shape):
             raise Refused("its fixed-function call takes at most 65535 steps and fewer than 2**31 elements")
         lengths = network.lengths or (time,) * batch
         self.rnn = self._network(features, lowering.policy.allow_tf32)

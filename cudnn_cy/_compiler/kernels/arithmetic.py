@@ -10,6 +10,7 @@ from cudnn_cy._compiler.kernels.loops import Expression, field_type, steps_of
 from cudnn_cy._core import dtypes
 from cudnn_cy._ir import promotion
 from cudnn_cy._ir.graph import Node
+from cudnn_cy._ir.pointwise import COMPARISONS
 from cudnn_cy._ir.promotion import accumulator
 
 # mode of a reduction -> its accumulator in reductions.cuh, and the function that combines two terms
@@ -60,6 +61,8 @@ class Arithmetic:
             return operands[0] if node.params.get("is_deferred") else self.round(operands[0], dtype)
         if mode == "wrap":
             return self.convert(operands[0], dtype)
+        if mode in COMPARISONS and node.params["compute"] in (*promotion.HALVES, *promotion.FLOAT8):
+            operands = [self.round(x, node.params["compute"]) for x in operands]  # as if each had been stored
         xs = [self.convert(x, "bool" if mode == "where" and i == 0 else compute) for i, x in enumerate(operands)]
         if "factor" in node.params:
             xs.append(self.number(node.params["factor"], compute))

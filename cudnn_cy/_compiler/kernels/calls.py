@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import os
 import re
 import struct
 from collections.abc import Hashable, Sequence
@@ -12,6 +11,7 @@ from dataclasses import dataclass
 from importlib.resources import files
 from typing import NamedTuple
 
+from cudnn_cy._compiler import places
 from cudnn_cy._compiler.caching import disk, process
 from cudnn_cy._compiler.calls import Call, Locate
 from cudnn_cy._compiler.kernels import index as ix
@@ -22,25 +22,17 @@ from cudnn_cy._compiler.kernels.loops import Access, Kernel, Store
 from cudnn_cy._compiler.kernels.render import render
 from cudnn_cy._compiler.places import Buffer, Place
 from cudnn_cy._compiler.target import Target
-from cudnn_cy._core import nvrtc
+from cudnn_cy._core import mailbox, nvrtc
 from cudnn_cy._ir.graph import Node
-from cudnn_cy._runtime import steps
+from cudnn_cy._runtime import generator, steps
 
 ARGUMENT_BYTES = 4096  # of a launch
 MOST_JOBS = 64
 _OPTIONS = ("--fmad=false",)
-_RANDOM_KEY = """#define WIDE 0
-#define THREADS 32
-#define ARRAYS 1
-#define NUMBERS long long seed;
-__device__ unsigned long long drawn;
-// BODY
-const long long count = 2 * atomicAdd(&drawn, 1ULL);
-*(long long*)data[0] = op::random_bits(p.seed, count) << 32 | op::random_bits(p.seed, count + 1);"""
 
 
 class Job(NamedTuple):
-    arrays: Sequence[Place]
+    arrays: Sequence[Place | None]
     numbers: bytes
     blocks: int
 
@@ -54,6 +46,7 @@ class KernelCall(Call):
     threads: tuple[int, int]
     jobs: list[Job]
     backwards: bool = False
+    is_batchable: bool = True
 
     @property
     def operations(self) -> tuple[str, ...]:
@@ -85,9 +78,9 @@ class KernelCall(Call):
     @property
     def source(self) -> str:
         header, body = self.body.split("// BODY\n")
-        library = _text("prelude.cuh") + _text("reductions.cuh") * (self.schedule in ("rows", "columns"))
+        library = text_of("prelude.cuh") + text_of("reductions.cuh") * (self.schedule in ("rows", "columns"))
         definitions = f"#define NAME {self.name}\n#define JOBS {self.slots}\n{header}"
-        return definitions + library + _text("frame.cuh").replace("// BODY", body)
+        return definitions + library + text_of("frame.cuh").replace("// BODY", body)
 
     def arguments(self) -> tuple[list[Place | None], bytes, int]:
         """The arrays of the struct in frame.cuh, the rest of its bytes, and the blocks to launch."""
@@ -106,7 +99,7 @@ class KernelCall(Call):
         return True
 
     def cubin(self, target: Target) -> bytes:
-        return process.cached(self._key(target), lambda: self._compile(target))
+        return process.cached(self._key(target), lambda: self._compile(target), len)
 
     def _key(self, target: Target) -> Hashable:
         return self.body, self.name, self.slots, target.capability
@@ -123,11 +116,19 @@ class KernelCall(Call):
     def link(self, locate: Locate, target: Target) -> steps.Launch:
         module = process.cached((self._key(target), target), lambda: steps.Module(self.cubin(target), self.name))
         arrays, numbers, blocks = self.arguments()
-        return steps.KernelLaunch(module, blocks, self.threads, list(map(locate, arrays)), numbers)
+        addresses = [_of_runtime(x, target) if x and x.buffer.kind == "runtime" else locate(x) for x in arrays]
+        return steps.KernelLaunch(module, blocks, self.threads, addresses, numbers)
+
+
+def _of_runtime(place: Place, target: Target) -> tuple[int, int]:
+    assert target.device is not None
+    if place is places.GIVEN_KEY:
+        return steps.BASE_KEY, 0
+    return steps.BASE_ABSOLUTE, generator.address(target.device) if place is places.GENERATOR else mailbox.address()
 
 
 @functools.cache
-def _text(name: str) -> str:
+def text_of(name: str) -> str:
     return (files("cudnn_cy") / "_compiler" / "kernels" / name).read_text()
 
 
@@ -186,11 +187,3 @@ def copy(source: Place, result: Place, target: Target) -> KernelCall:
     store = Access(result, ix.weighted(at, result.strides))
     loops = [index.atom for index in at if isinstance(index.atom, Loop)]
     return calls_of(Kernel(loops, [], [Store(store, value)], store), target)[0]
-
-
-def random_key(node: Node, result: Place) -> KernelCall:
-    """A counter on the GPU makes each run's key new, in a CUDA graph too."""
-    job = Job([result], os.urandom(8), 1)
-    return KernelCall(
-        reads=[], writes=[result], nodes=[node], schedule="scalar", body=_RANDOM_KEY, threads=(1, 1), jobs=[job]
-    )

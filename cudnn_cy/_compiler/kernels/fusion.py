@@ -17,7 +17,7 @@ from cudnn_cy._compiler.kernels.arithmetic import ACCUMULATORS, Arithmetic
 from cudnn_cy._compiler.kernels.index import ZERO, Coordinates, Index, Lookup, Loop, Mask
 from cudnn_cy._compiler.kernels.loops import Access, Expression, Kernel, Store, steps_of
 from cudnn_cy._compiler.places import Place, dense_strides
-from cudnn_cy._core import dtypes
+from cudnn_cy._core import dtypes, mailbox
 from cudnn_cy._ir import indexing, views
 from cudnn_cy._ir.graph import Node, Value
 from cudnn_cy._ir.pointwise import POINTWISE
@@ -224,6 +224,10 @@ class Fusion:
     def _compute(self, node: Node, at: Coordinates, mask: Mask) -> Expression:
         op, y, math = node.op, node.output, self._math
         self.extent = max(self.extent, y.size)
+        if node.name == "checked":
+            own, is_wrong = (self._at(each, at, mask) for each in node.inputs)
+            code = math.number(mailbox.code_of(node.params["operation"]), "int64")
+            return math.make("report", own.dtype, [own, math.select(mask, is_wrong, math.number(0, "bool")), code])
         if op is POINTWISE:
             return self._pointwise(node, [self._at(x, at, mask) for x in node.inputs])
         if op in maps.DIRECT:

@@ -35,6 +35,7 @@ class Expression:
     | scalar | the Place of a float of the call | |
     | position | an Index | |
     | select | a Mask | the values where it holds, and elsewhere |
+    | report | | a value, whether it is out of range, and the code to leave in the mailbox if so |
     | convert | | one, converted as C does |
     | round | | one, to the nearest value of the dtype; integers and fp8 saturate |
     | reduce | the accumulator's name in prelude.cuh, and the reduced loops | what it adds |

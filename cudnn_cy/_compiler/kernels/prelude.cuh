@@ -129,6 +129,11 @@ __device__ long long random_bits(long long key, long long position) {
     return (x ^ x >> 27) * 0x94d049bb133111ebULL >> 32;
 }
 
+template <class T> __device__ T report(T x, bool is_wrong, long long code, char* mailbox) {
+    if (is_wrong) *(volatile long long*)mailbox = code;
+    return x;
+}
+
 template <class T> __device__ T ceil(T x) { if constexpr (real<T>) return ::ceil(x); else return x; }
 template <class T> __device__ T floor(T x) { if constexpr (real<T>) return ::floor(x); else return x; }
 template <class T> __device__ T div(T x, T y) { if constexpr (real<T>) return x / y; else return y ? x / y : 0; }

@@ -135,7 +135,7 @@ class _Renderer:
                 text = f"{tile}_part.of[l]"
             scope.per_lane.append(f"{tile}[column][row + l] = {text};")
             names[load] = f"{tile}[column{' + l' * (self.lanes.width > 1)}][row]"
-        lines += [f"UNROLLED for (int k = 0; k < {side * side // (THREADS * width)}; k++) {{"]
+        lines += [*self.outer.flush(), f"UNROLLED for (int k = 0; k < {side * side // (THREADS * width)}; k++) {{"]
         lines += [*position("k", width, "row", "column"), *scope.flush(), "}", "__syncthreads();"]
         items = self._stored_items(position("start + k", self.lanes.width, "column", "row"), names)
         count = side * side // (THREADS * self.lanes.width)

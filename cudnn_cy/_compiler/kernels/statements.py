@@ -10,7 +10,7 @@ import numpy as np
 from cudnn_cy._compiler.kernels.index import Atom, Either, Index, Lookup, Loop, Mask, Quotient, Within
 from cudnn_cy._compiler.kernels.lanes import Lanes
 from cudnn_cy._compiler.kernels.loops import Access, Expression, Store
-from cudnn_cy._compiler.places import Place
+from cudnn_cy._compiler.places import MAILBOX, Place
 from cudnn_cy._core import host
 
 TYPES = {"float64": "double", "float32": "float", "bool": "bool", "int64": "long long", "int32": "int"}
@@ -154,6 +154,8 @@ class Scope:
             text = f"(Offset){self._index(self.lanes.counters.resolved(detail), True)}"
         elif op == "select":
             text = f"{self._mask(detail, True)} ? {operands[0]} : {operands[1]}"
+        elif op == "report":
+            text = f"op::report({', '.join(operands)}, {self.arguments.array(MAILBOX)})"
         elif op == "convert":
             text = f"({kind})widen({operands[0]})"
         elif op == "round":

@@ -30,7 +30,7 @@ def batch(calls: Sequence[Call]) -> list[Call]:
         for place in call.reads:
             for writer in writers.pop(place.buffer, ()):
                 writer.is_open = False
-        if isinstance(call, KernelCall) and call.schedule != "scalar":
+        if isinstance(call, KernelCall) and call.is_batchable:
             key = call.body, call.name, call.threads, call.is_setup
             found = waiting.get(key)
             is_in_reach = found and (found.held <= MOST_HELD or found.members[-1] is previous)

@@ -8,14 +8,14 @@ from typing import Any
 
 from cudnn_cy import bindings as b
 from cudnn_cy._compiler import primitives
-from cudnn_cy._compiler.cudnn import ctc as cudnn_ctc
+from cudnn_cy._compiler.cudnn import recurrent as cudnn_recurrent
+from cudnn_cy._compiler.passes import attention as blocks
 from cudnn_cy._compiler.passes import costs, norms, products, random, rewrites, windows
 from cudnn_cy._compiler.passes.sweep import Rule, Sweep, Table
 from cudnn_cy._core import dtypes
 from cudnn_cy._ir import (
     affine,
     attention,
-    ctc,
     indexing,
     linear,
     normalization,
@@ -61,18 +61,19 @@ def _named(rule: Rule) -> Rule:
     return named
 
 
-def _attention(node: Node, sweep: Sweep) -> Sequence[Value]:
-    settings = node.params["settings"]
-    if node.op is attention.ATTENTION_BACKWARD:
-        return attention.composed_backward(node.inputs, settings)
-    x = attention.Operands.of(node.inputs, settings)
-    return [attention.composed(x, settings), attention.log_sum_exp(x, settings)]
+def _attention(node: Node, sweep: Sweep) -> Sequence[Value] | Value | None:
+    is_fusable = node.output.dtype in promotion.HALVES and not sweep.context.is_reference
+    return _if_refused(blocks.unfused)(node, sweep) if is_fusable else blocks.unfused(node, sweep)
 
 
-def _ctc(node: Node, sweep: Sweep) -> Sequence[Value]:
-    x, labels, input_lengths, label_lengths = node.inputs
-    arguments = x, labels, input_lengths, label_lengths, int(node.params["blank"])
-    return cudnn_ctc.through_packed(*arguments, sweep.context) or ctc.composed(*arguments)
+def _long_sequence(node: Node, sweep: Sweep) -> Sequence[Value] | None:
+    network = node.params["network"]
+    most = cudnn_recurrent.most_steps(network, node.inputs[0].shape)
+    if not 1 < most < node.inputs[0].shape[0]:
+        return None
+    if node.op is recurrent.RECURRENT:
+        return recurrent.in_pieces(node.inputs, network, most)
+    return recurrent.backward_of(lambda xs: recurrent.in_pieces(xs, network, most), node.inputs, network)
 
 
 def _sample_backward(node: Node, sweep: Sweep) -> Sequence[Value] | None:
@@ -92,8 +93,8 @@ def _product(node: Node, sweep: Sweep) -> Value:
     is_forced = context.policy.engine is not None and (
         node.op is not linear.MATMUL or type(context.policy.engine) is int
     )
-    if not is_forced and (dtypes.itemsize(dtype) == 1 or (dtype in promotion.HALVES and node.op is not linear.MATMUL)):
-        wide = "float64" if dtype == "int8" else "float32"
+    if not is_forced and (dtypes.itemsize(dtype) == 1 or (dtype != "float64" and node.op is not linear.MATMUL)):
+        wide = "float64" if dtype in ("int8", "float32") else "float32"
         return cast(node.op(*(cast(x, wide) for x in node.inputs), **{**node.params, "dtype": wide}), node.output.dtype)
     if not is_forced and node.op is linear.MATMUL:
         return _sum_of_products(node)
@@ -128,13 +129,13 @@ _RULES: Table = [
     ([sampling.LAID_OUT_LIKE], lambda node, sweep: node.inputs[1]),
     ([draws.DRAW], random.draw),
     ([draws.SEEDED_DRAW], random.seeded_draw),
-    ([ctc.CTC], _ctc),
     (linear.CONVOLUTIONS, _depthwise),
     # What a library runs, unless it has refused.
     ([sampling.SAMPLE_BACKWARD], _sample_backward),
     (primitives.PRODUCTS, _if_refused(_product)),
-    (primitives.ATTENTIONS, _if_refused(_attention)),
-    ([attention.KEPT], _if_refused(_by(attention.hashed_mask))),
+    (primitives.ATTENTIONS, _attention),
+    ([attention.KEPT], _if_refused(_by(random.kept_by_draw))),
+    (primitives.RECURRENTS, _long_sequence),
     ([recurrent.RECURRENT], _if_refused(lambda node, sweep: recurrent.unrolled(node.inputs, node.params["network"]))),
     ([recurrent.RECURRENT_BACKWARD], _if_refused(_by(recurrent.unrolled_backward))),
 ]

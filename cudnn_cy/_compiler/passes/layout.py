@@ -97,6 +97,8 @@ class _Layout:
         elif node.op in primitives.ATTENTIONS:
             roles = [0, 1, 2, len(operands) - 3, len(operands) - 1][: 3 if node.op is attention.ATTENTION else 5]
             operands = [self._for_attention(x) if role in roles else x for role, x in enumerate(operands)]
+        elif node.op in primitives.RECURRENTS:  # the weights, which are no sequences or states, are packed later
+            operands = [self._dense(x, places.row_major(3)) if x.ndim == 3 else x for x in operands]
         elif node.op is views.CAT and (joined := self._join(old, node)):
             self.new[old.output] = joined
             return

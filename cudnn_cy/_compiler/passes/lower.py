@@ -7,27 +7,35 @@ from contextlib import suppress
 
 from cudnn_cy._compiler import cublas, primitives
 from cudnn_cy._compiler.context import Context, Refused
-from cudnn_cy._compiler.cudnn import attention, convolution, ctc, matmul, recurrent, sampling
+from cudnn_cy._compiler.cudnn import attention, convolution, matmul, recurrent, sampling
 from cudnn_cy._compiler.epilogues import Epilogue
 from cudnn_cy._compiler.kernels import calls as kernel_calls
+from cudnn_cy._compiler.kernels import handwritten
 from cudnn_cy._compiler.kernels.fusion import Fusion
 from cudnn_cy._compiler.lowering import Lowering
 from cudnn_cy._compiler.passes.partition import Group, Partition
 from cudnn_cy._compiler.places import Buffer, Place
 from cudnn_cy._ir import linear, views
 from cudnn_cy._ir.attention import KEPT
-from cudnn_cy._ir.ctc import PACKED_CTC
+from cudnn_cy._ir.ctc import CTC
 from cudnn_cy._ir.graph import Node, Primitive, Value
 from cudnn_cy._ir.sampling import SAMPLE_BACKWARD
+
+
+def _ctc(lowering: Lowering, node: Node) -> None:
+    operands, (loss, gradient) = [lowering.dense(lowering.places[x]) for x in node.inputs], node.outputs
+    results = lowering.places[loss], lowering.places[gradient] if gradient in lowering.needed else None
+    lowering.calls.append(handwritten.ctc(node, operands, *results))
+
 
 _LOWERINGS: dict[Primitive, Callable[[Lowering, Node], None]] = {
     **dict.fromkeys(primitives.ATTENTIONS, attention.lower),
     **dict.fromkeys(primitives.RECURRENTS, recurrent.lower),
     KEPT: attention.lower_kept,
-    PACKED_CTC: ctc.lower,
+    CTC: _ctc,
     SAMPLE_BACKWARD: sampling.lower,
     primitives.JOINED: lambda lowering, node: None,
-    primitives.RANDOM_KEY: lambda to, node: to.calls.append(kernel_calls.random_key(node, to.places[node.output])),
+    primitives.RANDOM_KEY: lambda to, node: to.calls.append(handwritten.random_key(node, to.places[node.output])),
 }
 _SILENT = (*views.VIEWS, views.ARRANGE, primitives.COPY, primitives.RUN_TIME)  # no step is named after these
 

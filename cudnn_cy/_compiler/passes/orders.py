@@ -38,7 +38,7 @@ RULES: dict[Primitive, Callable[[Node, Sequence[Place]], Order]] = {
     **dict.fromkeys((*linear.CONVOLUTIONS, pooling.POOL, pooling.POOL_BACKWARD), lambda node, xs: image_order(*xs)),
     **dict.fromkeys((linear.MATMUL, views.RESHAPE, attention.KEPT, *primitives.RECURRENTS), _row_major),
     **dict.fromkeys(primitives.ATTENTIONS, lambda node, xs: features_last(xs[0].order)),
-    **dict.fromkeys((sampling.SAMPLE_BACKWARD, ctc.PACKED_CTC), _row_major),
+    **dict.fromkeys((sampling.SAMPLE_BACKWARD, ctc.CTC), _row_major),
     sampling.LAID_OUT_LIKE: lambda node, xs: image_order(xs[0]),
     normalization.NORM_BACKWARD: lambda node, xs: xs[1].order,
     views.ARRANGE: lambda node, xs: tuple(node.params["order"]),

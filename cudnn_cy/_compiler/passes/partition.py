@@ -109,7 +109,8 @@ class _Grouping:
         for group in producers:
             if group.epilogue and group.nodes[0].constant == stage.constant:
                 name, product = stage.origin or stage.name, group.nodes[0].name
-                reasons.append(f"{name} is not fused with {product}: a kernel of its own is faster")
+                why = group.epilogue.obstacle or "a kernel of its own is faster"
+                reasons.append(f"{name} is not fused with {product}: {why}")
         return self.start(
             Group([stage], 0, fusion=Fusion(stage, self.storage, self.context.target.multiprocessors), reasons=reasons)
         )

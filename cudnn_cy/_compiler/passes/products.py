@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from cudnn_cy._compiler import constants, primitives
+from cudnn_cy._compiler.cudnn.faults.products import UNEVEN_FILTER_PADDING
 from cudnn_cy._compiler.passes import costs
 from cudnn_cy._compiler.passes.sweep import Sweep, Uses
 from cudnn_cy._compiler.places import channels_last
@@ -131,11 +132,8 @@ def stack_shared(node: Node, sweep: Sweep) -> Value | None:
 
 
 def even_padding(node: Node, sweep: Sweep) -> Value | None:
-    """Two engines for a filter's gradient accept uneven padding, ignore it, and read beyond their operands.
-
-    So what one side has more than the other is added to the input instead.
-    """
-    if (geometry := node.params["geometry"]).before == geometry.after:
+    """For a filter's gradient, the padding that one side has more than the other is added to the input instead."""
+    if not UNEVEN_FILTER_PADDING.applies(geometry := node.params["geometry"]):
         return None
     (x, dy), common = node.inputs, tuple(map(min, geometry.before, geometry.after))
     starts = (0, 0, *(before - both for before, both in zip(geometry.before, common, strict=True)))

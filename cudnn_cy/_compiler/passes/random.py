@@ -8,8 +8,8 @@ import numpy as np
 
 from cudnn_cy._compiler.passes.sweep import Sweep
 from cudnn_cy._compiler.primitives import RANDOM_KEY, RUN_TIME
-from cudnn_cy._ir import indexing, tables, views
-from cudnn_cy._ir.graph import Node, Value
+from cudnn_cy._ir import indexing, leaves, tables, views
+from cudnn_cy._ir.graph import Node, Shape, Value
 from cudnn_cy._ir.pointwise import cast, pointwise
 
 _PRIME = 2**31 - 1
@@ -17,8 +17,22 @@ _ROW = 4096
 
 
 def draw(node: Node, sweep: Sweep) -> Value:
-    bits = pointwise("random_bits", RANDOM_KEY(), cast(indexing.iota(node.output.shape), "int64"))
-    return cast(pointwise("ge", bits, round(node.params["p"] * 2**32)), node.output.dtype)
+    """A call has one key, and its draws take successive stretches of that key's sequence."""
+    key, start = sweep.shared.get(RANDOM_KEY) or RANDOM_KEY(), sweep.shared.get(draw)
+    first = int(leaves.literal_value(start) or 0) if start else 0
+    sweep.shared |= {RANDOM_KEY: key, draw: leaves.literal(first + node.output.size)}
+    return cast(_kept(key, first, node.output.shape, node.params["p"]), node.output.dtype)
+
+
+def _kept(key: Value, first: int, shape: Shape, p: float) -> Value:
+    bits = pointwise("random_bits", key, cast(indexing.iota(shape), "int64") + first)
+    return pointwise("ge", bits, round(p * 2**32))
+
+
+def kept_by_draw(draw: Value, shape: Shape, dropout: float) -> Value:
+    """Attention's dropout mask, where cuDNN has no generator for it."""
+    high, low = (views.reshape(views.narrow(draw, 0, index, 1), ()) for index in range(2))
+    return cast(_kept(high * 2**31 + low, 0, shape, dropout), "float32")
 
 
 def seeded_draw(node: Node, sweep: Sweep) -> Value:

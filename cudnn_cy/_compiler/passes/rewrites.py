@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from cudnn_cy._compiler import primitives
-from cudnn_cy._compiler.passes import products
+from cudnn_cy._compiler.passes import attention, patches, products
 from cudnn_cy._compiler.passes.sweep import Sweep, Table
-from cudnn_cy._ir import affine, attention, leaves, linear, promotion, views
+from cudnn_cy._ir import affine, leaves, linear, promotion, views
 from cudnn_cy._ir.graph import Node, Primitive, Value
-from cudnn_cy._ir.pointwise import POINTWISE, cast, pointwise, where
+from cudnn_cy._ir.pointwise import POINTWISE, cast
 from cudnn_cy._ir.reduction import REDUCE
 
 MOST_PIECES = 8
@@ -113,18 +112,6 @@ def cat_of_one_array(node: Node, sweep: Sweep) -> Value | None:
     return primitives.PIECES(sources[0], axis=node.params["axis"], pieces=pieces)
 
 
-def around_attention_backward(node: Node, sweep: Sweep) -> Sequence[Value] | None:
-    """With a mask, the engine subtracts -inf from -inf in a row that sees no key, and never writes a skipped tile."""
-    settings = node.params["settings"]
-    if not settings.has_bias:
-        return None
-    *operands, log_sum_exp, dy = node.inputs
-    log_sum_exp = where(pointwise("eq", log_sum_exp, -math.inf), 0, log_sum_exp)
-    *gradients, dscores = node.op.apply(*operands, log_sum_exp, dy, **node.params)
-    seen = attention.band(dscores.shape[2], dscores.shape[3], settings)
-    return [*gradients, where(seen, dscores, 0) if seen else dscores]
-
-
 _IDENTITIES: Table = [
     (None, empty),
     ([POINTWISE], identity),
@@ -134,6 +121,8 @@ _IDENTITIES: Table = [
 # Applied until none fits, before the decompositions.
 EARLY: Table = [
     *_IDENTITIES,
+    ([views.SLICE], patches.slice_of_patched),
+    ([POINTWISE], patches.assemble),
     ([POINTWISE], before_reshape),
     ([POINTWISE], before_permute),
     ([affine.AFFINE], products.fold_affine),
@@ -150,5 +139,5 @@ LATE: Table = [
     (linear.CONVOLUTIONS, products.round_channels),
     ([REDUCE], variance_in_one_pass),
     ([views.CAT], cat_of_one_array),
-    ([attention.ATTENTION_BACKWARD], around_attention_backward),
+    (primitives.ATTENTIONS, attention.around_masks),
 ]

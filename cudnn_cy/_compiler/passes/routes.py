@@ -39,7 +39,7 @@ class Router:
         """It also updates the stages. Of two products that are added, the later takes the other as its skip."""
         found = []
         for node in reversed([node for node in nodes if node.op in primitives.PRODUCTS]):
-            *_, epilogue = filter(self._is_worthwhile, self._candidates(node))
+            epilogue = self._best(node)
             inner = {each.output for each in epilogue.nodes}
             self.stages.difference_update(inner)
             self.stages.update(self.base[x] for each in epilogue.nodes for x in each.inputs if x not in inner)
@@ -48,12 +48,20 @@ class Router:
             found.append(epilogue)
         return found
 
+    def _best(self, node: Node) -> Epilogue:
+        obstacle = None
+        *_, best = candidates = list(filter(self._is_worthwhile, self._candidates(node)))
+        while len(best.nodes) > 1 and (refusal := self.context.refusal(*best.nodes)):
+            candidates.pop()
+            best, obstacle = candidates[-1], refusal
+        return best._replace(obstacle=obstacle)
+
     def _is_worthwhile(self, epilogue: Epilogue) -> bool:
         if len(epilogue.nodes) == 1:
             return True
         is_free = epilogue.route == "cublas" and epilogue.skip is None
         is_bytes = dtypes.itemsize(epilogue.nodes[0].inputs[0].dtype) == 1
-        return (is_free or is_bytes or epilogue.result in self.stages) and not self.context.refusal(*epilogue.nodes)
+        return is_free or is_bytes or epilogue.result in self.stages
 
     def _candidates(self, node: Node) -> Iterator[Epilogue]:
         """From the least to the most that is fused."""
@@ -64,13 +72,13 @@ class Router:
         on_cublas = product is not None and node.inputs[0].dtype in cublas.TYPES and not is_forced
         on_cublas = on_cublas and (node.op is linear.MATMUL or costs.is_faster_as_matmul(node))
         yield (alone := Epilogue((node,), "cublas" if on_cublas else "cudnn"))
-        if algorithms.is_forced(node, policy) or (node.op is not linear.MATMUL and node.params["geometry"].groups > 1):
-            return  # the engines that fuse after a grouped convolution are up to 14 times as slow, or misread operands
+        if algorithms.is_forced(node, policy) or self.context.is_reference:
+            return
         patterns = list(self._patterns(alone, chain)) if on_cublas else []
         if on_cublas and product and self._takes_relu(node, product):
             patterns += [each for each in self._patterns(Epilogue((node,)), chain) if each.activation]
-        elif not on_cublas and node.op is linear.CONV and not is_bytes:
-            patterns += self._patterns(alone, chain)
+        elif not on_cublas and node.op is linear.CONV and not is_bytes and node.params["geometry"].groups == 1:
+            patterns += self._patterns(alone, chain)  # with groups, those engines are up to 14 times as slow
         yield from patterns
         if is_bytes or (self.context.strategy.compiled_epilogues and not policy.dynamic):
             count = compiled.longest_chain(node, chain, self.places)

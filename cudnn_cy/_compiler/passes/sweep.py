@@ -39,6 +39,7 @@ class Sweep:
         self.nodes = program.nodes()
         self.original = self.nodes[0] if self.nodes else None  # of the node that a rule is shown
         self.shared: dict[Hashable, Value | None] = {}  # for rules that replace several nodes by one
+        self.hulls: dict[Value, tuple[tuple[range, ...], Value]] = {}  # for patches.py
         self._reads: Counter[Value] = Counter()
 
     @cached_property

@@ -8,13 +8,14 @@ from support import interpreter
 from support.cpu import kernels, libraries
 from support.cpu.libraries import numbers
 
-from cudnn_cy._compiler import errata, link, planning
+from cudnn_cy._compiler import link, places, planning
 from cudnn_cy._compiler.compile import usual_strategy
 from cudnn_cy._compiler.context import Context
+from cudnn_cy._compiler.cudnn import faults
 from cudnn_cy._compiler.passes import scalars
 from cudnn_cy._compiler.policy import Policy
 from cudnn_cy._compiler.target import Target
-from cudnn_cy._core import dtypes, host
+from cudnn_cy._core import dtypes, host, mailbox
 from cudnn_cy._runtime import steps
 from cudnn_cy._tracing.recording import normal_strides
 
@@ -34,10 +35,10 @@ class Executor:
     def __init__(self, program, layouts, policy=None, overlaps=(), strategy=None, target="h100"):
         self.program, self.derive = scalars.hoist_scalars(program)
         target = Target.resolve(target)
-        in_force = [each for each in errata.entries() if errata.concerns(each, target)]
-        context = Context(policy or Policy(), target, strategy or usual_strategy(program), in_force)
+        context = Context(policy or Policy(), target, strategy or usual_strategy(program), faults.errata_for(target))
         self.planned = planning.plan(planning.Request(self.program, layouts, overlaps), context)
         self.calls = self.planned.calls
+        self.runtime = {places.GENERATOR: np.array([random.getrandbits(63), 0]), places.MAILBOX: np.zeros(1, np.int64)}
 
     def run(self, arrays, memory, floats=()):
         """The outputs, as numbers. `arrays` are views, in their storage types, on the bytes in `memory`."""
@@ -50,11 +51,18 @@ class Executor:
         for buffer in {place.buffer for call in self.calls for place in call.reads + call.writes}:
             if buffer.kind == "constant":
                 self.linker.addresses[buffer] = self._new(buffer.size if buffer.data is None else _bytes(buffer.data))
+        # A library's call is evaluated from its operands, whose memory is free once it has its own copy of one.
+        self.copied = {}
+        uncopied = [x for call in self.calls for x in call.values.values() if call.kind != "generic"]
         for call in self.linker.setup + self._shuffled():
+            sources = {x.buffer for x in call.reads} if not call.nodes else ()
+            self.copied |= {x: self.view(x).copy() for x in uncopied if x.buffer in sources}
             with np.errstate(all="ignore"):
                 self._kernel(call) if call.kind == "generic" else libraries.run(call, self)
             if call.workspace and not call.is_setup:
                 self.view(call.workspace, "uint8", [call.scratch.size], [1])[...] = 0xFF
+        if code := self.runtime[places.MAILBOX][0]:
+            raise IndexError(f"{mailbox.OPERATIONS[code - 1]}: out of range")
         return [numbers(self.view(y), y.dtype) for y in self.planned.outputs]
 
     def address(self, place):
@@ -70,6 +78,9 @@ class Executor:
         [block] = [x for x in self.memory + self.linker.keep if 0 <= address - x.ctypes.data < x.nbytes]
         strides = [stride * dtypes.itemsize(dtype) for stride in strides]
         return np.ndarray(shape, host.storage_dtype(dtype), block, address - block.ctypes.data, strides)
+
+    def operand(self, place):
+        return self.copied[place] if place in self.copied else self.view(place)
 
     def _shuffled(self):
         """In an order that a CUDA graph of the plan might take. It favours late steps, to show a missing wait."""
@@ -98,7 +109,9 @@ class Executor:
         arrays, rest, blocks = call.arguments()
         words = []
         for place in arrays:
-            if place and place.buffer.on_host:
+            if place and place.buffer.kind == "runtime":
+                words.append(struct.pack("P", self.runtime[place].ctypes.data if place in self.runtime else 0))
+            elif place and place.buffer.on_host:
                 words.append(self.view(place, "uint8", [8], [1]).tobytes())
             else:
                 words.append(struct.pack("P", self.view(place).ctypes.data if place else 0))

@@ -104,7 +104,7 @@ def _cublas(call, executor):
 
 def _by_its_nodes(call, executor):
     made = {value for node in call.nodes for value in node.outputs}
-    given = {x: numbers(executor.view(place), x.dtype) for x, place in call.values.items() if x not in made}
+    given = {x: numbers(executor.operand(place), x.dtype) for x, place in call.values.items() if x not in made}
     wanted = [value for value in call.values if value in made]
     for value, result in zip(wanted, interpreter.evaluate(wanted, given), strict=True):
         executor.view(call.values[value])[...] = rounded(result, value.dtype)

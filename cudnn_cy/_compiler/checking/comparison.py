@@ -1,0 +1,116 @@
+"""The program that compares a step's results with those of its unfused route, and the limits for the difference."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+from cudnn_cy._compiler.passes import costs
+from cudnn_cy._core import dtypes
+from cudnn_cy._ir import attention, linear, views
+from cudnn_cy._ir.attention import Operands
+from cudnn_cy._ir.graph import Node, Value
+from cudnn_cy._ir.pointwise import cast, pointwise, where
+from cudnn_cy._ir.reduction import reduce
+
+FIGURES = 4  # for each result: the largest error and element, and the sums of their squares
+MOST_POSITIONS = 1024  # of attention's queries or keys, that are compared
+MOST_KEPT = 1 << 24  # elements of a dropout mask, which cuDNN tells only as a whole
+# The largest error, as a share of the largest element. A quarter of it is allowed in the root mean square.
+_LIMITS = {"float64": 2.0**-40, "float32": 2.0**-15, "float16": 2.0**-8, "bfloat16": 2.0**-5, "int32": 2.0**-15}
+Pairs = list[tuple[Value, Value]]  # what the step gave, and what it should have
+
+
+def pairs_of(nodes: Sequence[Node], known: Mapping[Value, Value]) -> Pairs:
+    """`known` has what stands for each operand of the step, and for each of its results."""
+    if nodes[0].op in (attention.ATTENTION, attention.ATTENTION_BACKWARD):
+        return _of_attention(nodes[0], known)
+    new = {x: known[x] for node in nodes for x in node.inputs if x in known}
+    for node in nodes:
+        operands = [new[x] for x in node.inputs]
+        is_wider = node is nodes[0] and (len(nodes) == 1 or dtypes.itemsize(operands[0].dtype) == 1)
+        new[node.output] = _widened(node, operands) if is_wider else node.op(*operands, **node.params)
+    return [(known[nodes[-1].output], new[nodes[-1].output])]
+
+
+def _widened(product: Node, operands: Sequence[Value]) -> Value:
+    """A lone step needs other engines than its own, and so does one of 8 bits, which has no precompiled ones."""
+    is_double = product.op is linear.CONV_FILTER or dtypes.itemsize(operands[0].dtype) > 2
+    wide = "float64" if is_double else "float32"
+    y = product.op(*(cast(x, wide) for x in operands), **{**product.params, "dtype": wide})
+    return cast(y, product.output.dtype)
+
+
+def _of_attention(node: Node, known: Mapping[Value, Value]) -> Pairs:
+    """Of the last sample's last group of heads: the last queries, and the gradients of the first keys."""
+    settings, given = node.params["settings"], [known[x] for x in node.inputs]
+    x, is_forward = Operands.of(given, settings), node.op is attention.ATTENTION
+    (batch, heads, queries, keys), keep = x.scores_shape, None
+    if x.draw is not None:
+        if math.prod(x.scores_shape) > MOST_KEPT:
+            return []
+        keep = attention.KEPT(x.draw, shape=x.scores_shape, dropout=settings.dropout) * (1 / (1 - settings.dropout))
+    x, others = x._replace(draw=None), [keep, *([] if is_forward else given[-3:]), *map(known.get, node.outputs)]
+    for axis, (whole, size) in enumerate([(batch, 1), (heads, x.group)]):
+        others = [each and attention.share(each, axis, whole - size, size, whole) for each in others]
+        x, settings = attention.part(x, settings, axis, whole - size, size)
+    start, count = max(queries - MOST_POSITIONS, 0), min(keys, MOST_POSITIONS)
+
+    def last(values: Sequence[Value | None]) -> list[Value | None]:
+        return [each and attention.share(each, 2, start, queries - start, queries) for each in values]
+
+    by_query = attention.part(x, settings, 2, start, queries - start)
+    if is_forward:
+        keep, *actual = last(others)
+        expected = [attention.composed(*by_query, keep), attention.log_sum_exp(*by_query)]
+    else:
+        (keep, *saved), (dq, dk, dv, *dscores) = others[:4], others[4:]
+        of_queries = attention.gradients_by_statistics(*by_query, *last(others[:4]))
+        by_key = attention.part(x, settings, 3, 0, count)
+        of_keys = attention.gradients_by_statistics(*by_key, keep and views.narrow(keep, 3, 0, count), *saved)
+        actual = [*last([dq]), *(each and views.narrow(each, 2, 0, count) for each in (dk, dv)), *last(dscores)]
+        expected = [of_queries[0], *of_keys[1:3], *of_queries[3:]]
+        if actual[3:] and actual[3] and (seen := attention.band(queries - start, keys, by_query[1])):
+            actual[3] = where(seen, actual[3], 0)  # the engine leaves out the tiles that no query sees
+    return [(found, wanted) for found, wanted in zip(actual, expected, strict=False) if found]
+
+
+def figures_of(actual: Value, expected: Value) -> list[Value]:
+    """Elements that are finite in neither count as equal."""
+    found, wanted = cast(actual, "float32"), cast(expected, "float32")
+    is_finite = pointwise("lt", pointwise("abs", wanted), math.inf)
+    error = where(is_finite, found - wanted, where(pointwise("lt", pointwise("abs", found), math.inf), math.inf, 0))
+    if actual.dtype == "int8":  # a tie may round either way
+        error = pointwise("relu", pointwise("abs", error) - 1)
+    wanted, axes = where(is_finite, wanted, 0), range(actual.ndim)
+    return [
+        *(reduce("abs_max", x, axes) for x in (error, wanted)),
+        *(reduce("sum", x * x, axes) for x in (error, wanted)),
+    ]
+
+
+def depth_of(product: Node) -> int:
+    """The terms in an element's sum, on average. A stride can leave most elements of a gradient with none."""
+    return max(costs.multiplications(product) // product.output.size, 1)
+
+
+def limit_of(nodes: Sequence[Node], allow_tf32: bool) -> float:
+    first = nodes[0]
+    if first.op in (attention.ATTENTION, attention.ATTENTION_BACKWARD):
+        return 4 * _LIMITS[first.output.dtype]
+    depth, dtype = depth_of(first), first.inputs[0].dtype
+    # Tensor cores sum products of fp8 and of TF32 to about the digits of float16.
+    is_rough = dtype.startswith("float8") or (dtype == "float32" and allow_tf32)
+    own = _LIMITS["float16"] if is_rough else math.sqrt(depth) * 2.0**-22
+    return max(own, *(_LIMITS.get(node.output.dtype, 0.25) for node in nodes))
+
+
+def disagreement(figures: Sequence[float], size: int, limit: float) -> str | None:
+    error, largest, squared_errors, squares = figures
+    if size < 64:  # all of so few may be small by cancellation
+        largest, squares = max(largest, 1), max(squares, size)
+    if error <= limit * largest and squared_errors <= (limit / 4) ** 2 * squares:
+        return None
+    if not math.isfinite(error):
+        return "one is finite where the other is not"
+    return f"they differ by up to {error:.2g} among values of up to {largest:.2g}"

@@ -1,0 +1,124 @@
+"""Attention in blocks where no fused engine takes it, and masks that the fused engines can work with."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from cudnn_cy._compiler.cudnn.attention import MOST_FEATURES
+from cudnn_cy._compiler.cudnn.faults.attention import HUGE_MASK
+from cudnn_cy._compiler.passes import random
+from cudnn_cy._compiler.passes.sweep import Sweep
+from cudnn_cy._compiler.primitives import COPY
+from cudnn_cy._ir import attention as ir
+from cudnn_cy._ir import leaves, promotion, views
+from cudnn_cy._ir.attention import Operands, Settings
+from cudnn_cy._ir.graph import Node, Value
+from cudnn_cy._ir.pointwise import cast, pointwise, where, widen
+from cudnn_cy._ir.reduction import reduce
+
+MOST_BLOCKS = 512
+# From the first on, a mask costs float32 scores digits. From the second on, it leaves them none.
+_COARSE, _ABSORBING = 2.0**10, 2.0**28
+_HIDDEN = -(2.0**60)  # it absorbs any score, and stays exact when the engines scale it
+
+# Takes the operands, their settings, and arrays with a row for each query: the dropout mask, and perhaps a cotangent.
+_Compute = Callable[[Operands, Settings, Sequence[Value | None]], list[Value]]
+
+
+def unfused(node: Node, sweep: Sweep) -> Sequence[Value]:
+    settings = node.params["settings"]
+    x, keep = Operands.of(node.inputs, settings), None
+    if x.draw is not None:  # a fused step in the other direction must have the same mask
+        may_be_fused = x.q.dtype in promotion.HALVES and max(x.q.shape[3], x.v.shape[3]) <= MOST_FEATURES
+        mask = ir.KEPT if may_be_fused else random.kept_by_draw
+        keep = mask(x.draw, shape=x.scores_shape, dropout=settings.dropout) * (1 / (1 - settings.dropout))
+    most = max(ir.BLOCK, math.prod(x.scores_shape) // MOST_BLOCKS)
+    x, settings = x._replace(draw=None), settings._replace(dropout=0.0)
+    if node.op is ir.ATTENTION:
+        return _in_blocks(_forward, x, settings, [keep], most, ())
+    # Other blocks than the forward pass has, so that its weights are computed again instead of being kept.
+    most = most if math.prod(x.scores_shape) <= most else most // 2
+    return _in_blocks(_backward, x, settings, [keep, node.inputs[-1]], most, (1, 2))
+
+
+def _forward(x: Operands, settings: Settings, rows: Sequence[Value | None]) -> list[Value]:
+    mask = tamed(x, settings)[0]
+    return [ir.composed(x, settings, rows[0]), cast(ir.log_sum_exp(x._replace(bias=mask), settings), "float32")]
+
+
+def _backward(x: Operands, settings: Settings, rows: Sequence[Value | None]) -> list[Value]:
+    keep, dy = rows
+    assert dy is not None
+    return ir.composed_backward([*x.present, dy], settings, keep=keep)
+
+
+def _in_blocks(
+    compute: _Compute, x: Operands, settings: Settings, rows: Sequence[Value | None], most: int, per_key: Sequence[int]
+) -> list[Value]:
+    """Splits the batch, then the heads, then the queries. The results `per_key` are sums over the queries."""
+    shape = x.scores_shape
+    count = -(-math.prod(shape) // most)
+    axis, unit = next(((a, n) for a, n in enumerate((1, x.group, 1)) if shape[a] > n), (None, 0))
+    if count == 1 or axis is None:
+        return compute(x, settings, rows)
+    step = (1 << max(shape[axis] // unit // count, 1).bit_length() - 1) * unit
+    parts: list[list[Value]] = []
+    totals: dict[int, Value] = {}
+    for start in range(0, shape[axis], step):
+        size = min(step, shape[axis] - start)
+        own = [each and views.narrow(each, axis, start, size) for each in rows]
+        parts.append(_in_blocks(compute, *ir.part(x, settings, axis, start, size), own, most, per_key))
+        for number in per_key if axis == 2 else ():  # at once, so that the block's own share is not kept
+            term = widen(parts[-1][number])
+            totals[number] = COPY(totals[number] + term) if number in totals else term
+    return [
+        cast(totals[number], pieces[0].dtype) if number in totals else views.cat(pieces, axis)
+        for number, pieces in enumerate(zip(*parts, strict=True))
+    ]
+
+
+def _is_boolean(mask: Value) -> bool:
+    while mask.op in views.VIEWS or mask.node.name == "cast":
+        mask = mask.node.inputs[0]
+    return mask.node.name == "where" and {*map(leaves.literal_value, mask.node.inputs[1:])} == {0, -math.inf}
+
+
+def tamed(x: Operands, settings: Settings) -> tuple[Value | None, Value | None]:
+    """A mask with the same softmax, and for each row that absorbs its scores the number of keys that share the weight.
+
+    The second is 0 for other rows, and None if the mask is left as it is.
+    """
+    if x.bias is None or x.bias.dtype == "float16" or _is_boolean(x.bias) or not HUGE_MASK.applies():
+        return x.bias, None
+    seen = ir.band(x.q.shape[2], x.k.shape[2], settings)
+    mask = where(seen, widen(x.bias), -math.inf) if seen else widen(x.bias)
+    top = reduce("amax", mask, [3])
+    size, is_top = (
+        where(pointwise("eq", pointwise("abs", top), math.inf), 0, pointwise("abs", top)),
+        pointwise("eq", mask, top),
+    )
+    absorbs, shifted = pointwise("ge", size, _ABSORBING), mask - where(pointwise("gt", size, _COARSE), top, 0)
+    ties = reduce("sum", cast(is_top, "float32"), [3]) * (x.scores_shape[3] // mask.shape[3])
+    return cast(where(absorbs, where(is_top, _HIDDEN, -math.inf), shifted), x.bias.dtype), where(absorbs, ties, 0)
+
+
+def around_masks(node: Node, sweep: Sweep) -> Sequence[Value] | None:
+    """The gradient also subtracts -inf from -inf in a row that sees no key, and never writes a tile that it skips."""
+    settings = node.params["settings"]
+    if not settings.has_bias:
+        return None
+    x = Operands.of(node.inputs, settings)
+    if (key := (x.bias, x.scores_shape[2:], settings.left, settings.right)) not in sweep.shared:
+        sweep.shared[key], sweep.shared[key, "ties"] = tamed(x, settings)
+    operands, ties = x._replace(bias=sweep.shared[key]).present, sweep.shared[key, "ties"]
+    if node.op is ir.ATTENTION:
+        return node.op.apply(*operands, **node.params) if ties else None
+    y, log_sum_exp, dy = node.inputs[-3:]
+    log_sum_exp = where(pointwise("eq", log_sum_exp, -math.inf), 0, log_sum_exp)
+    if ties:  # the log of their number is absorbed too, so each of those keys gets a weight of 1
+        log_sum_exp = where(pointwise("gt", ties, 0), _HIDDEN, log_sum_exp)
+        dy = cast(widen(dy) / pointwise("maximum", ties, 1), dy.dtype)
+    *gradients, dscores = node.op.apply(*operands, y, log_sum_exp, dy, **node.params)
+    seen = ir.band(dscores.shape[2], dscores.shape[3], settings)
+    return [*gradients, where(seen, dscores, 0) if seen else dscores]

@@ -1,0 +1,2 @@
+# Raises IndexError if a kernel has reported an index out of range since the last time.
+cpdef int check() except -1

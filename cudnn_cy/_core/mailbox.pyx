@@ -1,0 +1,38 @@
+"""One word of host memory that every GPU can write. A kernel leaves a code there for an index that is out of range."""
+
+from libc.stdint cimport int64_t, uintptr_t
+
+from cudnn_cy._core cimport driver
+
+cdef enum:
+    PORTABLE_AND_MAPPED = 3
+
+OPERATIONS = ("one_hot", "nll_loss", "cross_entropy", "ctc_loss")
+
+cdef int64_t unused = 0
+cdef volatile int64_t* word = &unused
+
+
+def code_of(operation):
+    return OPERATIONS.index(operation) + 1
+
+
+def address():
+    """It needs a current GPU."""
+    global word
+    cdef void* memory
+    if word == &unused:
+        driver.check(driver.cu.MemHostAlloc(&memory, sizeof(int64_t), PORTABLE_AND_MAPPED))
+        word = <int64_t*>memory
+        word[0] = 0
+    return <uintptr_t>word
+
+
+cpdef int check() except -1:
+    if word == &unused or driver.is_forked() or word[0] == 0:
+        return 0
+    code, word[0] = word[0], 0
+    raise IndexError(
+        f"{OPERATIONS[code - 1]}: an index, label or length was out of range, so that call's result is not valid. "
+        "The GPU reports this after the call, which may be an earlier one than this."
+    )

@@ -1,0 +1,80 @@
+"""Checks at each call, without running Python, that what a function read while it was traced has not changed."""
+
+cimport cython
+from cpython.dict cimport PyDict_GetItemWithError
+from cpython.object cimport PyObject
+
+import logging
+
+cdef extern from "Python.h":
+    PyObject* PyCell_GET(object cell)
+
+MISSING = object()
+cdef object missing = MISSING
+
+cpdef enum Kind:
+    ITEM        # of a dict, such as a module's or an object's
+    ELEMENT     # of a list
+    CELL
+    ATTRIBUTE   # of a class, or a slot
+    LENGTH
+    RESULT      # of calling the holder
+
+
+cdef bint is_same(object now, object then) except -1:
+    if now is then:
+        return True
+    if type(now) is not type(then):
+        return False
+    if type(now) is tuple:
+        return len(now) == len(then) and all([is_same(a, b) for a, b in zip(now, then)])
+    if isinstance(now, float):
+        return now.hex() == then.hex()
+    return isinstance(now, (int, str, bytes, frozenset)) and now == then
+
+
+@cython.final
+cdef class Guard:
+    cdef readonly Kind kind
+    cdef readonly object holder, key, expected
+    cdef readonly str label
+
+    def __init__(self, Kind kind, holder, key, str label):
+        self.kind, self.holder, self.key, self.label = kind, holder, key, label
+        self.expected = self.read()
+
+    cpdef object read(self):
+        cdef PyObject* found
+        if self.kind == ITEM:
+            found = PyDict_GetItemWithError(self.holder, self.key)
+        elif self.kind == CELL:
+            found = PyCell_GET(self.holder)
+        elif self.kind == ELEMENT:
+            return self.holder[self.key] if self.key < len(self.holder) else missing
+        elif self.kind == ATTRIBUTE:
+            return getattr(self.holder, self.key, missing)
+        else:
+            return len(self.holder) if self.kind == LENGTH else self.holder()
+        return missing if found == NULL else <object>found
+
+    cpdef bint holds(self) except -1:
+        return is_same(self.read(), self.expected)
+
+
+@cython.final
+cdef class Guards:
+    """Calling it tells whether all hold."""
+
+    cdef str name
+    cdef tuple guards
+
+    def __init__(self, str name, guards):
+        self.name, self.guards = name, tuple(guards)
+
+    def __call__(self):
+        cdef Guard guard
+        for guard in self.guards:
+            if not guard.holds():
+                logging.getLogger("cudnn_cy").debug("%s is traced again, since %s has changed", self.name, guard.label)
+                return False
+        return True

@@ -1,0 +1,132 @@
+"""Keeps a trace from freezing what may change: Python state is guarded, and another library's results are refused."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import random
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from cudnn_cy._core import dtypes, inspection
+from cudnn_cy._core.array import ArrayBase
+from cudnn_cy._core.shapes import reach_back
+from cudnn_cy._tracing.guards import Guard, Guards, Kind
+from cudnn_cy._tracing.reach import Reach
+from cudnn_cy._tracing.torch_origins import Origins
+from cudnn_cy._tracing.trace import Trace
+
+ALWAYS_GUARDED = 1 << 20  # bytes of a NumPy array
+_HOST_READS = {"float", "int", "bool", "item", "tolist", "math"}  # names in code that takes numbers out of an array
+_GENERATORS = {"default_rng", "RandomState", "Generator"}
+_REMEDY = "Compute it with cudnn_cy's functions, pass it as an argument, or make it a cudnn_cy.constant if it is fixed."
+
+
+@contextlib.contextmanager
+def watching(trace: Trace, roots: Sequence[object]) -> Iterator[None]:
+    """Around the function's run. It adds to the trace's conditions, or raises ValueError."""
+    before, origins = Reach(roots), Origins(trace.name)
+    states, contents = _random_states(before), {id(x): _guard_of(x) for x in before.arrays if _is_small(x)}
+    with origins.tracking():
+        yield
+    after = Reach(roots)
+    lifted, readable = {id(x) for x in trace.closed_arrays}, [x for x in before.arrays if _is_host_readable(x)]
+    own = _temporaries(trace, after)
+    new = [x for x in trace.closed_arrays if id(x) not in before.objects]
+    own += (x for x in new if id(x) in after.objects and _is_host_readable(x))
+    made = [x for x in own if not any(_overlap(x, other) for other in readable)]
+    if states != _random_states(before) and (made or trace.snapshotted <= before.objects.keys()):
+        raise ValueError(f"{trace.name}: it draws a random number on the host, which would never change. {_REMEDY}")
+    stale = [x for x in made if _may_be_stale(x, after.names | after.globals, readable)]
+    if stale := stale or [x for x in new if _library(x) == "torch" and origins.is_stale(x)]:
+        raise ValueError(
+            f"{trace.name}: it uses a {type(stale[0]).__name__} that another library computes while the function is "
+            f"traced. That happens only once, so later calls would use a stale value. {_REMEDY}"
+        )
+    # An operand may change at every call, and a large array is slow to read. They need a sign of work on the host.
+    computes = bool(made or origins.has_numpy or trace.has_numpy_scalars or _HOST_READS & (after.names | after.globals))
+    guards = _lasting(before, after)
+    for x in (x for x in after.arrays if isinstance(x, np.ndarray) and id(x) not in trace.snapshotted):
+        is_written = id(x) in contents and not contents[id(x)].holds()  # then each call must run the function
+        if is_written or computes or (_is_small(x) and id(x) not in lifted):
+            guards.append(contents.get(id(x)) or _guard_of(x))
+    if guards:
+        trace.conditions.append(Guards(trace.name, guards))
+
+
+def _guard_of(array: Any) -> Guard:
+    return Guard(Kind.RESULT, lambda: hash(array.tobytes()), None, "a NumPy array")
+
+
+def _may_be_stale(array: Any, names: set[str], readable: Sequence[Any]) -> bool:
+    """Of a new array. What comes from NumPy's is guarded, but not what comes from a GPU or a new generator."""
+    has_sources = not all(isinstance(x, np.ndarray) for x in readable)
+    if isinstance(array, np.ndarray):
+        return bool(_GENERATORS & names or (has_sources and names & {"get", "asnumpy", "copy_to_host"}))
+    return has_sources or "random" in names
+
+
+def _lasting(before: Reach, after: Reach) -> list[Guard]:
+    """Not what the function counts or collects itself, or each trace would undo those of its other signatures."""
+    changed = {key: guard for key, guard in before.guards.items() if not guard.holds()}
+    counted = {key for key, guard in changed.items() if isinstance(guard.expected, int | frozenset)}
+    grown = {id(guard.holder) for guard in changed.values() if isinstance(guard.holder, list)}
+    new = {id(guard.holder) for guard in changed.values() if guard.kind == Kind.LENGTH}
+    return [
+        guard
+        for key, guard in after.guards.items()
+        if key not in counted
+        and id(guard.holder) not in grown
+        and not (id(guard.holder) in new and key not in before.guards and isinstance(guard.expected, int))
+    ]
+
+
+def _library(array: object) -> str:
+    return str(inspection.describe(array)["library"])
+
+
+def _is_host_readable(array: Any) -> bool:
+    """Whether a function could compute from it unseen. JAX's never change, and we see ours and PyTorch's being read."""
+    roots = {kind.__module__.partition(".")[0] for kind in type(array).__mro__}
+    return not isinstance(array, ArrayBase) and roots.isdisjoint(("torch", "jax", "jaxlib"))
+
+
+def _is_small(array: Any) -> bool:
+    return isinstance(array, np.ndarray) and array.nbytes <= ALWAYS_GUARDED
+
+
+def _temporaries(trace: Trace, reach: Reach) -> list[Any]:
+    """The closed-over arrays that nothing but the trace holds, and that are no views of PyTorch's or of our own."""
+    arrays = [x for x in trace.closed_arrays if id(x) not in reach.objects]
+    stand_in = [object()]  # held once, as the trace holds each array
+    arrays += stand_in
+    *counts, baseline = map(sys.getrefcount, arrays)
+    return [
+        x for x, count in zip(arrays, counts, strict=False) if count <= baseline and _library(x) not in ("torch", "jax")
+    ]
+
+
+def _span(array: Any) -> range:
+    try:
+        view = inspection.describe(array)
+    except (TypeError, ValueError):
+        return range(0)
+    size, shape, strides = dtypes.itemsize(view["dtype"]), view["shape"], view["strides"]
+    start = view["ptr"] - reach_back(shape, strides) * size
+    return range(start, start + size * (1 + sum((n - 1) * abs(step) for n, step in zip(shape, strides, strict=True))))
+
+
+def _overlap(one: Any, other: Any) -> bool:
+    a, b = _span(one), _span(other)
+    return max(a.start, b.start) < min(a.stop, b.stop)
+
+
+def _random_states(reach: Reach) -> list[object]:
+    found = list(reach.objects.values())
+    states: list[object] = [repr(x.bit_generator.state) for x in found if type(x) is np.random.Generator]
+    states += [x.getstate() for x in found if type(x) is random.Random or x is random]
+    legacy = [x for x in found if type(x) is np.random.RandomState] + [np.random] * ("random" in reach.names)
+    return states + [pickle.dumps(x.get_state()) for x in legacy]

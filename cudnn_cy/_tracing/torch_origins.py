@@ -1,0 +1,84 @@
+"""Follows what PyTorch computes during a trace. What comes from numbers alone, such as a range, cannot go stale."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from cudnn_cy._core import inspection
+from cudnn_cy._tracing import nests
+from cudnn_cy._tracing.trace import Traced
+
+_RANDOM = re.compile(
+    r"rand|normal_?$|uniform|bernoulli|nomial|poisson|dropout|exponential|standard_gamma|dirichlet|gumbel|geometric|cauchy"
+)
+_READS = re.compile(r"item|tolist|numpy|equal|allclose|(is_)?nonzero|__(array|float|int|bool|index|contains)__")
+_WRITES = re.compile(r"__setitem__|__i(add|sub|mul|\w*div|mod|pow|and|x?or)__|(?!requires_grad|detach)[a-z]\w*_")
+
+
+class Origins:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.is_fixed: dict[int, bool] = {}  # by the address of each storage that is made meanwhile
+        self.has_numpy = False  # among the sources, which are then to be guarded
+
+    def tracking(self) -> contextlib.AbstractContextManager[object]:
+        has_torch = hasattr(sys.modules.get("torch"), "overrides")
+        return _torch_mode()(self._run) if has_torch else contextlib.nullcontext()
+
+    def is_stale(self, tensor: Any) -> bool:
+        return not self.is_fixed.get(_storage(tensor), True)
+
+    def _run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        tensor, name = sys.modules["torch"].Tensor, getattr(function, "__name__", "")
+        leaves = nests.leaves((args, kwargs))
+        sources = [_storage(x) for x in leaves if isinstance(x, tensor)]
+        # Of some operands only the shape, dtype or device counts.
+        is_like = name.endswith("_like") or name.startswith("new_")
+        read = sources[1:] if is_like else sources[:1] if name == "to" or name.endswith("_as") else sources
+        is_fixed = all(self.is_fixed.get(x, False) for x in read) and not _RANDOM.search(name)
+        if _READS.fullmatch(name) and not is_fixed:
+            raise ValueError(
+                f"{self.name}: it reads a tensor's elements through {name} while it is traced. That happens only once, "
+                "so later calls would use stale values. Use the tensor itself, or read it outside the function."
+            )
+        targets = nests.leaves(kwargs.get("out", leaves[:1] if _WRITES.fullmatch(name) else ()))
+        written = [_storage(x) for x in targets if isinstance(x, tensor)]
+        if not self.is_fixed.keys() >= set(written) and not any(isinstance(x, Traced) for x in leaves):
+            raise ValueError(
+                f"{self.name}: PyTorch's {name} writes to a tensor while the function is traced. That happens only "
+                "once, so later calls would leave it stale. Write with cudnn_cy's functions and out=."
+            )
+        others = [isinstance(x, np.ndarray) for x in leaves if inspection.is_array(x) and not isinstance(x, tensor)]
+        self.has_numpy |= any(others)
+        result = function(*args, **kwargs)
+        made = [_storage(x) for x in nests.leaves(result) if isinstance(x, tensor)]
+        for storage in {*made} - {*sources} | {*written} & self.is_fixed.keys():
+            self.is_fixed[storage] = is_fixed and all(others)
+        return result
+
+
+def _storage(tensor: Any) -> int:
+    try:
+        return int(tensor.untyped_storage().data_ptr())
+    except RuntimeError:  # it has none, as a sparse tensor
+        return 0
+
+
+@functools.cache
+def _torch_mode() -> Any:
+    class Mode(sys.modules["torch"].overrides.TorchFunctionMode):  # type: ignore[misc]
+        def __init__(self, run: Callable[..., Any]) -> None:
+            super().__init__()
+            self.run = run
+
+        def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return self.run(function, args, kwargs or {})
+
+    return Mode

@@ -1,0 +1,212 @@
+"""Fused steps are checked against their unfused route, and each known fault has a record."""
+
+import logging
+import re
+
+import numpy as np
+import pytest
+from support import interpreter, workload
+from support.on_torch import torch
+from support.project import ROOT, apart, run_python
+from support.running import Array, calls_of, check, execute, fetch, interpret, normal, on_the_cpu
+
+import cudnn_cy as dnn
+from cudnn_cy._compiler.checking import comparison, trust
+from cudnn_cy._compiler.context import Context, Strategy
+from cudnn_cy._compiler.cudnn import faults
+from cudnn_cy._compiler.cudnn.faults.record import experiment
+from cudnn_cy._compiler.policy import Policy
+from cudnn_cy._compiler.target import Target
+from cudnn_cy._ir import attention, leaves
+from cudnn_cy._numerics import comparing
+from cudnn_cy._numerics.graphs import RandomGraph
+
+PROGRAMS = workload.programs()
+FAULTS = pytest.mark.parametrize("fault", faults.known(), ids=lambda fault: fault.name)
+
+
+def trials_of(function, arrays):
+    target = Target.resolve("h100")
+    return trust.pending(calls_of(function, arrays), Context(Policy(), target, Strategy(), faults.errata_for(target)))
+
+
+@pytest.mark.planning
+@pytest.mark.since("9.14", bindings=False)
+@pytest.mark.parametrize("function", [workload.block, workload.attention, workload.attention_gradient])
+def test_the_reference_fuses_nothing(function):
+    trials = trials_of(function, PROGRAMS[function])
+    assert trials
+    for trial in trials:
+        assert all(
+            len(call.nodes) == 1 and not call.is_compiled
+            for call in trial._comparison[1].calls
+            if call.kind == "backend"
+        )
+
+
+@pytest.mark.planning
+@pytest.mark.since("9.19", bindings=False)
+@pytest.mark.parametrize("seed", [804, 1957, 4921, *range(30)])
+def test_each_step_of_a_random_graph_has_data_and_a_reference(seed):
+    """The first three have a transposed convolution with fewer multiplications than results."""
+    graph = RandomGraph(seed)
+    arrays = [Array(x, graph.dtype) for x in comparing.drawn(graph.operands)]
+    for trial in trials_of(lambda *xs: graph.function(dnn, *xs), arrays):
+        assert trial._comparison
+        assert all(0 <= data.scale < 1e3 for special in trial._rounds() for data in special.values())
+
+
+@pytest.mark.parametrize("settings", [{}, {"left": 5, "right": 2}, {"right": 0, "has_bias": True}], ids=str)
+def test_the_parts_of_attention_that_are_compared_agree_with_the_whole(settings, monkeypatch):
+    monkeypatch.setattr(comparison, "MOST_POSITIONS", 7)
+    settings, rng = attention.Settings(0.3, **settings), np.random.default_rng(0)
+    shapes = [(2, 4, 12, 8), (2, 2, 12, 8), (2, 2, 12, 8), *[(1, 4, 1, 12)] * settings.has_bias, (2, 4, 12, 8)]
+    *operands, dy = inputs = [leaves.input_array(shape, "float16") for shape in shapes]
+    forward = attention.ATTENTION.apply(*operands, settings=settings)
+    backward = attention.ATTENTION_BACKWARD(*operands, *forward, dy, settings=settings)
+    bound = {x: rng.standard_normal(x.shape) for x in inputs}
+    for node in (forward[0].node, backward.node):
+        pairs = comparison.pairs_of([node], {x: x for x in (*node.inputs, *node.outputs)})
+        assert len(pairs) == len(node.outputs)
+        for pair in pairs:
+            np.testing.assert_allclose(*interpreter.evaluate(pair, bound), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "is_wrong"),
+    [
+        (lambda y: y, False),
+        (lambda y: np.where(np.isinf(y), np.nan, y), False),
+        (lambda y: np.where(y < 0, y * 0.99, y), True),
+        (lambda y: np.where(np.isinf(y), 0, y), True),
+        (lambda y: np.where(y == np.sort(y)[9], np.nan, y), True),
+        (lambda y: np.where(y == np.sort(y)[9], 0, y), True),
+    ],
+)
+def test_what_counts_as_a_disagreement(spoil, is_wrong):
+    expected = np.append(np.random.default_rng(0).standard_normal(4000), np.inf)
+    inputs = [leaves.input_array(expected.shape, "float16") for _ in range(2)]
+    bound = dict(zip(inputs, (spoil(expected).astype(np.float16).astype(float), expected), strict=True))
+    with np.errstate(invalid="ignore"):
+        figures = [y.item() for y in interpreter.evaluate(comparison.figures_of(*inputs), bound)]
+    assert bool(comparison.disagreement(figures, expected.size, 2.0**-8)) == is_wrong
+
+
+def leaky(x, w):
+    return dnn.leaky_relu(dnn.conv2d(x, w), 3.0)
+
+
+@pytest.mark.gpu
+@apart()
+def test_a_wrong_step_gives_way_inside_a_capture_and_its_verdict_is_kept():
+    """With no remedy, cuDNN's own leaky ReLU is taken, which is wrong for this slope."""
+    experiment.avoids, experiment.fuses = False, True
+    x, w = PROGRAMS[workload.block][:2]
+    arrays, graph = [torch().from_dlpack(each.on_gpu()) for each in (x, w)], torch().cuda.CUDAGraph()
+    state = torch().cuda.get_rng_state()
+    with torch().cuda.graph(graph):
+        y = dnn.fuse(leaky)(*arrays)
+    graph.replay()
+    check(fetch(dnn.asarray(y)), interpret(leaky, x, w).values, "float16")
+    assert state.equal(torch().cuda.get_rng_state())
+    dnn.cache.clear(disk=False)
+    trust.Trial._run = None
+    assert "failed its check" in dnn.fuse(leaky).compile(*arrays).explain()
+
+
+@pytest.mark.gpu
+def test_a_step_that_cannot_be_checked_is_not_taken(monkeypatch):
+    def full(size):
+        raise MemoryError
+
+    rng = np.random.default_rng(0)
+    arrays = [normal(rng, shape, "float16", "channels_last", 0.3) for shape in ((3, 24, 9, 5), (24, 24, 3, 3))]
+    arrays.append(normal(rng, (24,), "float16"))
+    with monkeypatch.context() as patch:
+        patch.setattr(trust, "Allocation", full)
+        unchecked = dnn.fuse(workload.block).compile(*(x.spec() for x in arrays))
+    assert "too full to check" in unchecked.explain()
+    check(fetch(unchecked(*(x.on_gpu() for x in arrays))), interpret(workload.block, *arrays).values, "float16")
+    assert len(dnn.fuse(workload.block).compile(*(x.spec() for x in arrays)).steps) == 1
+
+
+@pytest.mark.gpu
+def test_right_steps_raise_no_alarm(caplog, monkeypatch):
+    monkeypatch.setenv("CUDNN_CY_CACHE_DIR", "off")
+    dnn.cache.clear(disk=False)
+    with caplog.at_level(logging.INFO, "cudnn_cy"):
+        for function, arrays in PROGRAMS.items():
+            execute(function, *arrays)
+    assert not caplog.messages
+
+
+@pytest.mark.planning
+@FAULTS
+def test_each_reproducer_is_right_as_planned(fault):
+    function, operands, tolerance = fault.reproducer
+    if fault.name in ("huge mask", "attention dropout", "long window", "failed launch", "two results"):
+        assert (
+            dnn.fuse(lambda *xs: function(dnn, *xs))
+            .compile(*(dnn.Spec(x.shape, x.dtype) for x in operands), target="h100")
+            .steps
+        )
+        return
+    arrays = [
+        Array(x if "float" in o.dtype else x.astype(o.dtype), o.dtype)
+        for x, o in zip(comparing.drawn(operands), operands, strict=True)
+    ]
+
+    def listed(*xs):
+        return dnn._tracing.nests.leaves(function(dnn, *xs))
+
+    for found, wanted in zip(on_the_cpu(listed, *arrays), interpret(listed, *arrays), strict=True):
+        assert not comparing.difference(found.values, wanted.values, tolerance or 4e-3, 0.05)
+
+
+def test_an_engine_s_number_has_a_scope():
+    assert all(erratum.gpus for erratum in faults.errata() if erratum.engines)
+
+
+def table():
+    def row(fault):
+        scope = "; ".join(filter(None, [fault.cudnn, *fault.gpus])) or "all"
+        symptom = fault.symptom
+        if fault.erratum and (erratum := fault.as_erratum()).engines:
+            symptom = f"`{erratum.operations[0]}`, engine {' and '.join(map(str, erratum.engines))}: {symptom}"
+        return "| " + " | ".join([fault.name, scope, symptom, fault.remedy, fault.source]) + " |"
+
+    return "\n".join(map(row, faults.known()))
+
+
+def test_the_docs_have_the_records():
+    assert table() in (ROOT / "docs/faults.md").read_text(), f"docs/faults.md needs these rows:\n{table()}"
+
+
+@pytest.mark.planning
+@pytest.mark.parametrize("seed", range(40))
+def test_the_doctor_s_graphs_are_well_conditioned(seed):
+    graph = RandomGraph(seed, may_be_large=False)
+    arrays = [Array(x, graph.dtype) for x in comparing.drawn(graph.operands, graph.has_integers)]
+    actual, expected = (
+        [y.values for y in run(lambda *xs: graph.function(dnn, *xs), *arrays)] for run in (on_the_cpu, interpret)
+    )
+    assert not comparing.judged(graph, actual, expected), graph
+
+
+# With cuDNN 9.19 at compute capability 9.0: faults that show with no remedy, and those that the check then misses.
+SHOWN = {
+    *("lost infinity", "lost infinity with a bias", "approximate GELU", "rough Winograd", "float16 sums"),
+    *("silent TF32", "wider gradient", "loose match", "channels first", "dropped NaN", "steep leaky ReLU"),
+    *("single pixels", "negative scale", "shared mask row", "huge mask", "padded keys"),
+}
+MISSED = {"huge mask"}
+
+
+@pytest.mark.gpu
+def test_the_doctor_finds_the_faults_and_no_wrong_result():
+    report = run_python("from cudnn_cy._cli import main; main(['doctor', '--numerics', '--graphs', '8'])")
+    print(report)
+    assert report.endswith("No wrong result."), report
+    if "cuDNN 9.19." in report and "compute capability 9.0" in report:
+        assert set(re.findall(r"(?m)^  (.+?)  +right; cuDNN shows it", report)) >= SHOWN
+        assert set(re.findall(r"(?m)^  (.+?)  +right; .* misses it", report)) == MISSED

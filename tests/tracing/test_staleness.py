@@ -1,0 +1,310 @@
+"""A traced function follows the Python state that it reads, or refuses what would go stale."""
+
+import collections
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import random
+import threading
+import types
+
+import numpy as np
+import pytest
+
+import cudnn_cy as dnn
+from cudnn_cy import layers
+
+X = np.ones(4, np.float32)
+RATE = 2.0
+
+
+def of_a_cell():
+    rate = 2.0
+
+    def change():
+        nonlocal rate
+        rate = 5.0
+
+    return lambda x: x * rate, change
+
+
+def of_a_global():
+    def helper(x):
+        return x * RATE
+
+    globals().update(RATE=2.0)
+    return lambda x: helper(x), lambda: globals().update(RATE=5.0)
+
+
+def held_by(make, read, write):
+    def case():
+        holder = make()
+        return functools.partial(read, holder), lambda: write(holder)
+
+    return case
+
+
+class Model:
+    shared = 2.0
+
+    def __init__(self):
+        self.scale, self.training, self.parts = 2.0, True, [types.SimpleNamespace(gain=2.0)]
+
+    @property
+    def doubled(self):
+        return self.scale
+
+    def __call__(self, x):
+        return x * (2.0 if self.training else 5.0)
+
+    @dnn.fuse
+    def forward(self, x):
+        return x * self.scale
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    scale: float = 2.0
+
+
+class Gain(layers.Layer):
+    def __init__(self):
+        super().__init__()
+        self.settings = {"gain": 2.0}
+
+    def forward(self, x):
+        return x * self.settings["gain"]
+
+
+class Scaled(list):
+    scale = 2.0
+
+    def __float__(self):
+        return self.scale
+
+    def gain(self):
+        return 2.0
+
+
+class Reader:
+    def __init__(self, source):
+        self.value = source.scale
+
+
+def local():
+    state = threading.local()
+    state.scale = 2.0
+    return state
+
+
+def clamped(model, x):
+    model.scale = max(model.scale, 2.0)
+    return x * model.scale
+
+
+def setting(name, value=5.0):
+    return lambda holder: setattr(holder, name, value)
+
+
+CASES = {
+    "a cell": of_a_cell,
+    "a global of a helper": of_a_global,
+    "an attribute": held_by(Model, lambda m, x: x * m.scale, setting("scale")),
+    "a property": held_by(Model, lambda m, x: x * m.doubled, setting("scale")),
+    "a mode": held_by(Model, lambda m, x: m(x), setting("training", False)),
+    "a fused method": held_by(Model, lambda m, x: m.forward(x), setting("scale")),
+    "a class's attribute": held_by(
+        lambda: type("Kind", (Model,), {})(), lambda m, x: x * m.shared, lambda m: setattr(type(m), "shared", 5.0)
+    ),
+    "one that is shadowed": held_by(Model, lambda m, x: x * m.shared, setting("shared")),
+    "a computed name": held_by(Model, lambda m, x, part="le": x * getattr(m, f"sca{part}"), setting("scale")),
+    "an item's attribute": held_by(
+        Model, lambda m, x: sum(x * p.gain for p in m.parts), lambda m: setattr(m.parts[0], "gain", 5.0)
+    ),
+    "a longer list": held_by(lambda: [2.0], lambda rates, x: x * sum(rates), lambda rates: rates.append(3.0)),
+    "a dict": held_by(lambda: {"a": 2.0}, lambda d, x: x * d["a"], lambda d: d.update(a=5.0)),
+    "a new key": held_by(dict, lambda d, x: x * d.get("a", 2.0), lambda d: d.update(a=5.0)),
+    "a set": held_by(set, lambda s, x: x * (5.0 if 1 in s else 2.0), lambda s: s.add(1)),
+    "a slot": held_by(Slotted, lambda s, x: x * s.scale, setting("scale")),
+    "a layer's dict": held_by(Gain, lambda g, x: g(x), lambda g: g.settings.update(gain=5.0)),
+    "a rebound array": held_by(lambda: [X * 2], lambda w, x: x * w[0], lambda w: w.__setitem__(0, X * 5)),
+    "an element on the host": held_by(lambda: X * 2, lambda w, x: x * w[0], lambda w: w.fill(5)),
+    "NumPy's arithmetic": held_by(X.copy, lambda w, x: x * (w * 2), lambda w: w.fill(2.5)),
+    "that on a large array": held_by(
+        lambda: np.ones(1 << 19, "f"), lambda w, x: x * (w[:4] * 2), lambda w: w.fill(2.5)
+    ),
+    "a number from an operand": held_by(X.copy, lambda w, x: x * w * (1 + 1 / w.max()), lambda w: w.fill(4)),
+    "an absent attribute": held_by(Model, lambda m, x: x * getattr(m, "gain", 2.0), setting("gain")),
+    "a name in a variable": held_by(
+        Model, lambda m, x, name="scale": x * getattr(m, name) * len("a"), setting("scale")
+    ),
+    "a protocol of a list's subclass": held_by(Scaled, lambda s, x: x * float(s), setting("scale")),
+    "a replaced method": held_by(Scaled, lambda s, x: x * s.gain(), setting("gain", lambda: 5.0)),
+    "a constructor": held_by(Model, lambda m, x: x * Reader(m).value, setting("scale")),
+    "a deque": held_by(lambda: collections.deque([2.0], 1), lambda q, x: x * q[-1], lambda q: q.append(5.0)),
+    "a UserDict": held_by(lambda: collections.UserDict(a=2.0), lambda d, x: x * d["a"], lambda d: d.update(a=5.0)),
+    "a bound builtin": held_by(
+        lambda: {}.get, lambda get, x: x * get(1, 2.0), lambda get: get.__self__.update({1: 5.0})
+    ),
+    "a thread's state": held_by(local, lambda t, x: x * t.scale, setting("scale")),
+    "a context's": held_by(
+        lambda: contextvars.ContextVar("v"), lambda v, x: x * v.get(2.0), lambda v: v.set(5.0) and None
+    ),
+    "all fields": held_by(Slotted, lambda s, x: x * dataclasses.astuple(s)[0], setting("scale")),
+    "a float that the body writes": held_by(lambda: Slotted(1.0), clamped, setting("scale")),
+}
+
+
+def counted(function):
+    """A fused function, called as far as a machine without a GPU gets, and the list that grows with each trace."""
+    traces = []
+    fused = dnn.fuse(lambda x: [traces.append(1), function(x)][1])
+
+    def call(x=X):
+        with contextlib.suppress(dnn.NoDeviceError):
+            fused(x)
+        return len(traces)
+
+    return call
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_change_traces_again(name):
+    function, change = CASES[name]()
+    call = counted(function)
+    assert [call(), call(), change(), call(), call()] == [1, 1, None, 2, 2]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CASES)
+def test_the_new_value_is_used(name):
+    function, change = CASES[name]()
+    fused = dnn.fuse(function)
+    for expected in (2, 5):
+        assert fused(X).tolist() == dnn.vjp(function, X)[1](1.0)[0].tolist() == [expected] * 4
+        change()
+
+
+def test_what_is_not_read_or_stays_equal_traces_nothing():
+    model = Model()
+    call = counted(lambda x: x * model.scale)
+    call()
+    model.parts, model.scale, model.steps = [], float("2"), 1
+    assert call() == 1
+
+
+def test_only_the_keys_that_are_read_count():
+    state = {"rate": 0.1, "step": 0}
+    call = counted(lambda x: x * state["rate"])
+    assert [call(), state.update(step=1), call(), state.update(rate=0.2), call()] == [1, None, 1, None, 2]
+
+
+def test_a_write_with_numpy_is_not_lost():
+    total = np.zeros(4)
+    call = counted(lambda x: [np.add(total, 1, out=total), x + 1][1])
+    assert [call(), call(), call()] == [1, 2, 3] and total[0] == 3
+
+
+def test_what_the_function_counts_itself_traces_nothing():
+    state = types.SimpleNamespace(count=0, seen={}, shapes=set())
+
+    def function(x):
+        state.count += 1
+        state.seen[x.shape] = state.seen.get(x.shape, 0) + 1
+        state.shapes.add(x.shape)
+        return x + 1
+
+    call = counted(function)
+    assert [call(x) for x in (X, X[:2], X, X[:2])] == [1, 2, 2, 2]
+
+
+LARGE, RNG = np.ones(1 << 19, np.float32), np.random.default_rng()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, draw=random.random: x * draw(),
+        lambda x: x + RNG.standard_normal(4),
+        lambda x: x + np.random.default_rng().random(4),
+        lambda x: x * random.random(),
+    ],
+)
+def test_what_would_go_stale_is_refused(function):
+    with pytest.raises(ValueError, match=r"pass it as an argument, or make it a cudnn_cy\.constant"):
+        dnn.fuse(function)(X)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * LARGE[:4] + np.arange(4),
+        lambda x: x * LARGE[4:8],
+        lambda x: x + dnn.constant(RNG.standard_normal(4)),
+    ],
+)
+def test_ranges_views_and_constants_are_not(function):
+    call = counted(function)
+    assert [call(), call()] == [1, 1]
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def buffer(request):
+    return pytest.importorskip("torch").ones(4, device=request.param)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda torch, w: w * 2,
+        lambda torch, w: w.half(),
+        lambda torch, w: torch.randn(4, device=w.device),
+        lambda torch, w: torch.zeros(4, device=w.device).add_(w),
+        lambda torch, w: float(w[0]),
+        lambda torch, w: torch.equal(w, w),
+        lambda torch, w: w.add_(1).ndim,
+        lambda torch, w: torch.mul(w, 2, out=torch.empty_like(w)),
+        lambda torch, w: torch.nn.init.normal_(torch.empty_like(w)),
+        lambda torch, w: float(torch.distributions.Beta(0.4, 0.4).sample()),
+    ],
+)
+def test_so_is_what_pytorch_computes(buffer, make):
+    torch = pytest.importorskip("torch")
+    with pytest.raises(ValueError, match="stale"):
+        dnn.fuse(lambda x: x * make(torch, buffer))(X)
+
+
+@pytest.mark.gpu
+def test_its_views_are_live_and_its_ranges_fine():
+    torch = pytest.importorskip("torch")
+    w = torch.ones(2, 4, device="cuda")
+    fused = dnn.fuse(lambda x: x * w.T[:, 0].detach() + torch.arange(4.0).to(w) * 2 * w.new_ones(4))
+    for value in (1, 3):
+        assert fused(w[1].clone().fill_(1)).tolist() == [value + 2 * n for n in range(4)]
+        w.fill_(3)
+
+
+@pytest.mark.gpu
+def test_a_module_s_mode_and_cupy_s_arithmetic():
+    torch, cupy = pytest.importorskip("torch"), pytest.importorskip("cupy")
+
+    class Module(torch.nn.Module):
+        @dnn.fuse
+        def forward(self, x):
+            return x * (2 if self.training else 5)
+
+    module, w, own = torch.nn.Sequential(Module()), cupy.ones(4, "f"), dnn.asarray(X)
+    assert [each(X)[0] for each in (module, module)] + [module.eval()(X)[0]] == [2, 2, 5]
+    assert dnn.fuse(lambda x: x * w[::-1])(X).tolist() == [1] * 4
+    for function in (lambda x: x * (w * 2), lambda x: x * own.tolist()[0]):
+        with pytest.raises(ValueError, match="stale"):
+            dnn.fuse(function)(X)
+
+
+def test_a_dtype_equals_its_namesakes():
+    x = dnn.Graph().input("x", (2,), "float32")
+    assert x.dtype == np.float32 == x.dtype == np.dtype("f4") and x.dtype == "float32"
+    assert x.dtype != np.float16 and x.dtype != 3 and {x.dtype: 1}["float32"]
+    torch = pytest.importorskip("torch")
+    assert x.dtype == torch.float32 == x.dtype and x.dtype not in (torch.half, torch.bfloat16)
