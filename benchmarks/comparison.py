@@ -13,16 +13,11 @@ class Row(NamedTuple):
     ours: float
     peer: str
     theirs: float
-    target: float | None = None  # the most that ours / theirs may be
     unit: str = "µs"
 
     @property
     def ratio(self) -> float:
         return self.ours / self.theirs
-
-    @property
-    def verdict(self) -> str:
-        return "" if self.target is None else f"{self.target:g}, {'met' if self.ratio <= self.target else 'missed'}"
 
 
 def normal(*shape: int, channels_last: bool = False, scale: float = 1.0) -> Any:

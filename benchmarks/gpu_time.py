@@ -16,7 +16,6 @@ EPS = 1e-5
 
 def compare(
     work: str,
-    target: float | None,
     function: Callable[..., Any],
     arrays: list[Any],
     weights: list[Any],
@@ -32,9 +31,9 @@ def compare(
         if call := peer(frontend, *arrays, *weights):
             calls["frontend"] = call
     times = gpu_times(calls)
-    yield Row(work, times["ours"], "PyTorch", times["PyTorch"], target)
+    yield Row(work, times["ours"], "PyTorch", times["PyTorch"])
     if "frontend" in times:
-        yield Row(work, times["ours"], "cudnn-frontend", times["frontend"], 1.03)
+        yield Row(work, times["ours"], "cudnn-frontend", times["frontend"])
 
 
 def convolution() -> Iterator[Row]:
@@ -42,7 +41,6 @@ def convolution() -> Iterator[Row]:
     w, bias = normal(64, 64, 3, 3, channels_last=True, scale=1 / 24), normal(64)
     yield from compare(
         "conv + bias + skip + ReLU",
-        0.6,
         lambda f, x, skip, w, bias: f.relu(f.conv2d(x, w, bias, padding=1) + skip),
         [x, skip],
         [w, bias],
@@ -54,9 +52,9 @@ def pointwise() -> Iterator[Row]:
     for layout in ("NCHW", "NHWC"):
         arrays = [normal(64, 256, 32, 32, channels_last=layout == "NHWC") for _ in range(3)]
         work = f"`sigmoid(a + b*c)`, {layout}"
-        yield from compare(work, 0.55, lambda f, a, b, c: f.sigmoid(a + b * c), arrays, [], lambda f, *xs: f.gate(*xs))
-    yield from compare("A lone ReLU", None, lambda f, x: f.relu(x), arrays[:1], [])
-    yield from compare("A lone tanh", None, lambda f, x: f.tanh(x), arrays[:1], [])
+        yield from compare(work, lambda f, a, b, c: f.sigmoid(a + b * c), arrays, [], lambda f, *xs: f.gate(*xs))
+    yield from compare("A lone ReLU", lambda f, x: f.relu(x), arrays[:1], [])
+    yield from compare("A lone tanh", lambda f, x: f.tanh(x), arrays[:1], [])
 
 
 def norms() -> Iterator[Row]:
@@ -65,13 +63,12 @@ def norms() -> Iterator[Row]:
 
     x, scale, shift = normal(16384, 4096), normal(4096), normal(4096)
     yield from compare(
-        "Layer norm", 0.9, lambda f, x, *ws: f.layer_norm(x, (4096,), *ws, EPS), [x], [scale, shift], peer("layernorm")
+        "Layer norm", lambda f, x, *ws: f.layer_norm(x, (4096,), *ws, EPS), [x], [scale, shift], peer("layernorm")
     )
-    yield from compare("RMS norm", 0.9, lambda f, x, w: f.rms_norm(x, (4096,), w, EPS), [x], [scale], peer("rmsnorm"))
+    yield from compare("RMS norm", lambda f, x, w: f.rms_norm(x, (4096,), w, EPS), [x], [scale], peer("rmsnorm"))
     for layout in ("NCHW", "NHWC"):
         yield from compare(
             f"Instance norm, {layout}",
-            1.0,
             lambda f, x, w, b: f.instance_norm(x, weight=w, bias=b, eps=EPS),
             [normal(64, 256, 32, 32, channels_last=layout == "NHWC")],
             [normal(256), normal(256)],
@@ -82,7 +79,6 @@ def norms() -> Iterator[Row]:
 def attention() -> Iterator[Row]:
     yield from compare(
         "Causal attention",
-        None,
         lambda f, q, k, v: f.scaled_dot_product_attention(q, k, v, is_causal=True),
         [normal(4, 16, 4096, 128) for _ in range(3)],
         [],

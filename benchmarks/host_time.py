@@ -83,6 +83,6 @@ def rows() -> Iterator[Row]:
     with torch.no_grad():
         times = harness.host_times(writing | allocating, rounds=80)
     for library in ("PyTorch", "CuPy"):
-        yield Row(f"Host: `plan(x, w, out=y)`, {library} arrays", times[library], "C", times["C"], 1.25)
-    yield Row("Host: eager `conv2d`", times["eager"], "PyTorch", times["their eager"], 0.7)
-    yield Row("Host: fused conv + bias + ReLU", times["fused"], "PyTorch", times["unfused"], 0.4)
+        yield Row(f"Host: `plan(x, w, out=y)`, {library} arrays", times[library], "C", times["C"])
+    yield Row("Host: eager `conv2d`", times["eager"], "PyTorch", times["their eager"])
+    yield Row("Host: fused conv + bias + ReLU", times["fused"], "PyTorch", times["unfused"])

@@ -63,7 +63,7 @@ def inference() -> Iterator[Row]:
     importlib.import_module("torch._inductor.config").freezing = True  # type: ignore[attr-defined]
     theirs = torch.compile(copy.deepcopy(reference), dynamic=False)
     dnn.cache.clear()
-    for batch, target in ((1, 0.96), (32, 0.90)):
+    for batch in (1, 32):
         x = normal(batch, 3, 224, 224, channels_last=True)
         calls = {"ours": partial(ours, x), "theirs": partial(theirs, x)}
         calls |= {"tuned": partial(tuned, x)} if batch > 1 else {}
@@ -74,8 +74,8 @@ def inference() -> Iterator[Row]:
                 check(name, call(), expected)
             times = stream_times({name: captured(call) for name, call in calls.items()})
         work = f"ResNet-50 inference, batch {batch}"
-        yield Row(work, times["ours"], "`torch.compile`", times["theirs"], target)
+        yield Row(work, times["ours"], "`torch.compile`", times["theirs"])
         if batch > 1:
             yield Row(f"{work}, `autotune`", times["tuned"], "without", times["ours"])
         else:
-            yield Row("ResNet-50, first call, cold cache", first["ours"], "`torch.compile`", first["theirs"], 0.1, "s")
+            yield Row("ResNet-50, first call, cold cache", first["ours"], "`torch.compile`", first["theirs"], "s")

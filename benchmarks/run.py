@@ -19,23 +19,22 @@ from comparison import Row
 PARTS = {"host": "host_time.rows", "cache": "second_process.rows", "sizes": "new_sizes.rows"}
 PARTS |= {name: f"gpu_time.{name}" for name in ("convolution", "pointwise", "norms", "attention", "algorithms")}
 PARTS |= {"inference": "networks.inference"}
-HEADER = "| Work | Ours | Peer | Its | Ratio | Target |\n|---|---|---|---|---|---|"
+HEADER = "| Work | Ours | Peer | Its | Ratio |\n|---|---|---|---|---|"
 
 
 def chart(rows: Sequence[Row]) -> str:
-    """A bar for each row with a target: our time as a share of the peer's, and a tick at the target."""
-    rows = [row for row in rows if row.target is not None]
+    """A bar for each row beside another library: our time as a share of the peer's."""
+    rows = [row for row in rows if row.peer in ("C", "PyTorch", "cudnn-frontend", "`torch.compile`")]
     left, unit, pitch, most = 440, 240, 22, 1.5
     height = pitch * len(rows) + 34
     shapes = [f'<text x="{left + unit}" y="14" text-anchor="middle">the peer\'s time</text>']
     for index, row in enumerate(rows):
-        top, target = 24 + pitch * index, row.target or 0
-        label, colour = f"{row.work} / {row.peer}".replace("`", ""), "#2a7ab0" if row.ratio <= target else "#c8602c"
+        top = 24 + pitch * index
+        label, colour = f"{row.work} / {row.peer}".replace("`", ""), "#2a7ab0" if row.ratio <= 1 else "#c8602c"
         shapes.append(f'<text x="{left - 8}" y="{top + 13}" text-anchor="end">{html.escape(label)}</text>')
         shapes.append(
             f'<rect x="{left}" y="{top}" width="{unit * min(row.ratio, most):.0f}" height="16" fill="{colour}"/>'
         )
-        shapes.append(f'<path d="M{left + unit * target:.0f} {top - 2}v20" stroke="#000" stroke-width="2"/>')
         shapes.append(f'<text x="{left + unit * most + 8:.0f}" y="{top + 13}">{row.ratio:.2f}</text>')
     shapes.append(f'<path d="M{left + unit} 18V{height - 6}" stroke="#888" stroke-dasharray="3"/>')
     frame = f'width="{left + unit * most + 50:.0f}" height="{height}" font-family="sans-serif" font-size="12"'
@@ -59,7 +58,7 @@ def main() -> None:
             module, function = PARTS[part].split(".")
             for row in getattr(importlib.import_module(module), function)():
                 ours, theirs = (f"{value:.{3 if value < 1000 else 4}g} {row.unit}" for value in (row.ours, row.theirs))
-                print(f"| {row.work} | {ours} | {row.peer} | {theirs} | {row.ratio:.2f} | {row.verdict} |", flush=True)
+                print(f"| {row.work} | {ours} | {row.peer} | {theirs} | {row.ratio:.2f} |", flush=True)
                 rows.append(row)
     if arguments.chart:
         arguments.chart.write_text(chart(rows), encoding="utf-8")

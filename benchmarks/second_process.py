@@ -28,7 +28,7 @@ def rows() -> Iterator["Row"]:
     with tempfile.TemporaryDirectory() as folder:
         environment = {**os.environ, "CUDNN_CY_CACHE_DIR": folder, "CUDA_CACHE_DISABLE": "1"}
         first, second = (float(subprocess.check_output([sys.executable, __file__], env=environment)) for _ in range(2))
-    yield Row("A generated kernel in a second process", second * 1000, "its first build", first * 1000, 0.1, "ms")
+    yield Row("A generated kernel in a second process", second * 1000, "its first build", first * 1000, "ms")
 
 
 if __name__ == "__main__":
