@@ -24,6 +24,7 @@ else:
             globals().update({each: getattr(public, each) for each in public.__all__}, __all__=public.__all__)
             if name in globals():
                 return globals()[name]
+            raise _import_module(f"{__name__}._core.spelling").missing(f"module {__name__!r}", name, __dir__())
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:

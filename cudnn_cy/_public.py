@@ -2,6 +2,7 @@
 
 from cudnn_cy._api.array import DeviceArray, asarray, empty
 from cudnn_cy._api.fuse import fuse
+from cudnn_cy._api.grad import grad, value_and_grad
 from cudnn_cy._api.graph import Graph
 from cudnn_cy._api.plan import Plan
 from cudnn_cy._api.spec import Spec
@@ -21,10 +22,10 @@ from cudnn_cy.bindings.errors import *  # noqa: F403
 from cudnn_cy.layers import Pipeline
 
 __all__ = ["DeviceArray", "DriverError", "LibraryError", "NoDeviceError", "asarray", "empty"]
-__all__ += ["Step", "Tensor", "VerificationError", "describe_gpu"]
+__all__ += ["Step", "Tensor", "VerificationError", "describe_gpu", "grad", "value_and_grad"]
 __all__ += ["Graph", "Pipeline", "Plan", "Spec", "constant", "fuse", "manual_seed", "options", "rebuild", "vjp"]
 __all__ += vars(_operations)["__all__"]
 __all__ += _errors.__all__
 
-for _function in (asarray, constant, describe_gpu, empty, fuse, manual_seed, options, vjp):  # as pickle is to name them
-    _function.__module__ = "cudnn_cy"
+for _function in (asarray, constant, describe_gpu, empty, fuse, grad, manual_seed, options, value_and_grad, vjp):
+    _function.__module__ = "cudnn_cy"  # as pickle is to name them

@@ -1,7 +1,7 @@
 """The GPU array for programs that have no other array library."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, SupportsIndex, cast
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from cudnn_cy._api.operators import Operators
 from cudnn_cy._core import array as core
 from cudnn_cy._core import dtypes, host, inspection, pickling, shapes
+from cudnn_cy._tracing import nests
 from cudnn_cy._tracing.trace import Traced, active_trace
 
 # Beyond this, repr would copy more than it is worth to show a few corner values.
@@ -38,6 +39,25 @@ class DeviceArray(core.ArrayBase, Operators):
             return f"DeviceArray({facts})"
         return f"DeviceArray({values}, {facts})"
 
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec or not self.ndim else str(self)
+
+    def __array_function__(self, function: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Any:
+        """NumPy's functions get copies on the host. Those are read-only, since a write to one would be lost."""
+
+        def on_host(x: Any) -> Any:
+            if not isinstance(x, DeviceArray):
+                return x
+            if function in (np.shape, np.ndim, np.size):
+                return np.broadcast_to(0, x.shape)
+            _refuse_in_trace()
+            values = np.asarray(x._values())
+            values.flags.writeable = False
+            return values
+
+        args, kwargs = nests.map_arguments(on_host, args, kwargs)
+        return getattr(function, "__wrapped__", function)(*args, **kwargs)
+
     def __bool__(self) -> bool:
         return bool(self.item())
 
@@ -53,6 +73,15 @@ class DeviceArray(core.ArrayBase, Operators):
     def __setitem__(self, index: object, value: object) -> None:
         part = self if active_trace() or isinstance(value, Traced) else self[index]
         Operators.__setitem__(part, index if part is self else ..., value)
+
+    def view(self, *shape: Any) -> Any:
+        """The same memory in another shape. It raises where `reshape` would copy."""
+        result = Operators.view(self, *shape)
+        if isinstance(result, DeviceArray) and self.size and result.ptr != self.ptr:
+            raise ValueError(
+                f"view: shape {self.shape} with strides {self.strides} cannot be viewed as {result.shape}. Use reshape."
+            )
+        return result
 
     def numpy(self) -> np.ndarray[Any, Any]:
         """A copy on the host, in the same layout, once the work that writes the array has finished.

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import builtins
+import math
 import numbers
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from cudnn_cy._core import dtypes, inspection
+from cudnn_cy._core import dtypes, inspection, spelling
 from cudnn_cy._ops import (
     activation,
     arithmetic,
@@ -22,6 +23,7 @@ from cudnn_cy._ops import (
     reduction,
 )
 from cudnn_cy._ops import shape as shapes
+from cudnn_cy.bindings import NotSupportedError
 
 _Function = Callable[..., Any]
 
@@ -72,6 +74,10 @@ def _sizes(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(arguments[0]) if len(arguments) == 1 and isinstance(arguments[0], tuple | list) else arguments
 
 
+def _is_dtype(x: object) -> bool:
+    return isinstance(x, str | type | np.dtype) or type(x).__name__ == "dtype"
+
+
 class Operators:
     """Arithmetic, indexing and PyTorch's usual methods, for a class that has `shape`, `ndim` and `dtype`."""
 
@@ -86,6 +92,13 @@ class Operators:
         def ndim(self) -> builtins.int: ...
         @property
         def dtype(self) -> str: ...
+
+    else:
+
+        def __getattr__(self, name: str) -> Any:
+            if name.startswith("_") or hasattr(type(self), name):  # a property's own error is more telling
+                return object.__getattribute__(self, name)
+            raise spelling.missing(f"{type(self).__name__!r} object", name, dir(type(self)))
 
     __add__, __radd__, __iadd__ = _operators(arithmetic.add)
     __sub__, __rsub__, __isub__ = _operators(arithmetic.sub)
@@ -139,6 +152,20 @@ class Operators:
         """The same elements in another shape. One size may be -1."""
         return shapes.reshape(self, _sizes(shape))
 
+    def view(self, *shape: Any) -> Any:
+        """`reshape`. On a DeviceArray outside a graph it raises, as in PyTorch, where that would copy."""
+        if len(shape) == 1 and _is_dtype(shape[0]):
+            raise NotSupportedError("view: an array's bits cannot be viewed as another dtype; `to` converts its values")
+        return self.reshape(*shape)
+
+    def numel(self) -> builtins.int:
+        """The number of elements."""
+        return math.prod(self.shape)
+
+    def dim(self) -> builtins.int:
+        """The number of dimensions."""
+        return self.ndim
+
     def permute(self, *dims: Any) -> Any:
         """With the dimensions in the order `dims`."""
         return shapes.permute(self, _sizes(dims))
@@ -159,6 +186,12 @@ class Operators:
     def astype(self, dtype: object) -> Any:
         """`to(dtype)`."""
         return self.to(dtypes.canonical(dtype))
+
+    def type_as(self, other: Any) -> Any:
+        """`to(other.dtype)`."""
+        if not hasattr(other, "dtype"):
+            raise TypeError(f"type_as: other must be an array, not {type(other).__name__}")
+        return self.to(other.dtype)
 
     def where(self, condition: object, other: object) -> Any:
         """This array where `condition` holds, and `other` elsewhere."""
@@ -181,7 +214,7 @@ class Operators:
     flatten, squeeze, unsqueeze = map(_method, (shapes.flatten, shapes.squeeze, shapes.unsqueeze))
     transpose, broadcast_to = map(_method, (shapes.transpose, shapes.broadcast_to))
     split, chunk, narrow = map(_method, (shapes.split, shapes.chunk, shapes.narrow))
-    contiguous, clone = map(_method, (conversion.contiguous, conversion.clone))
+    contiguous, clone, detach = map(_method, (conversion.contiguous, conversion.clone, conversion.detach))
     clip = clamp
 
     def half(self) -> Any:

@@ -11,5 +11,10 @@ class Tensor(Traced, Operators):
     __slots__ = ()
     __array_ufunc__ = None  # NumPy's and CuPy's own functions have no elements to work on
 
+    def __format__(self, spec: str) -> str:
+        if spec:
+            self._no_elements("as a formatted number")
+        return str(self)
+
 
 set_tensor_class(Tensor)

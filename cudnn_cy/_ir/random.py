@@ -1,6 +1,8 @@
-"""Random masks."""
+"""Random masks and numbers."""
 
 from __future__ import annotations
+
+import math
 
 from cudnn_cy._ir import promotion
 from cudnn_cy._ir.graph import Primitive, Shape, Value
@@ -12,6 +14,19 @@ from cudnn_cy._ir.views import full
 DRAW = Primitive("dropout", lambda shape, p: [(shape, "float16")], effect=True)
 # Each element is false with probability p. It depends on the seed and on its row-major position alone.
 SEEDED_DRAW = Primitive("seeded_dropout", lambda shape, p, seed: [(shape, "bool")])
+# Each multiple of 2 ** -DIGITS[dtype] in [0, 1) is equally likely. `dtype` holds them exactly, so none rounds to 1.
+UNIFORM = Primitive("uniform", lambda shape, dtype: [(shape, dtype)], effect=True)
+DIGITS = {"float64": 53, "float32": 24, "float16": 11, "bfloat16": 8, "float8_e4m3fn": 4, "float8_e5m2": 3}
+
+
+def uniform(shape: Shape, dtype: str) -> Value:
+    return full(shape, 0, dtype) if 0 in shape else UNIFORM(shape=tuple(shape), dtype=dtype)
+
+
+def normal(shape: Shape, dtype: str) -> Value:
+    """By the Box-Muller transform."""
+    a, b = (uniform(shape, promotion.accumulator(dtype)) for _ in range(2))
+    return cast(pointwise("sqrt", pointwise("log", 1 - a) * -2) * pointwise("cos", b * (2 * math.pi)), dtype)
 
 
 def kept(shape: Shape, p: float, seed: int | None = None) -> Value:

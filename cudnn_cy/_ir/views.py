@@ -13,7 +13,9 @@ RESHAPE = Primitive("reshape", lambda x, shape: [(shape, x.dtype)])
 PERMUTE = Primitive("permute", lambda x, order: [(tuple(x.shape[axis] for axis in order), x.dtype)])
 BROADCAST = Primitive("broadcast", lambda x, shape: [(shape, x.dtype)])
 SLICE = Primitive("slice", lambda x, starts, shape, steps: [(shape, x.dtype)])
-VIEWS = (RESHAPE, PERMUTE, BROADCAST, SLICE)
+# A reshape to the operand's own shape, which stops the gradient.
+DETACH = Primitive("detach", RESHAPE.shape_rule)
+VIEWS = (RESHAPE, PERMUTE, BROADCAST, SLICE, DETACH)
 EMBED = Primitive("embed", lambda x, shape, starts, steps, fill: [(shape, x.dtype)])
 CAT = Primitive("cat", lambda *xs, axis: [(with_axis(xs[0].shape, axis, sum(x.shape[axis] for x in xs)), xs[0].dtype)])
 # The same elements, stored with the axes in `order` from the slowest to the fastest.
@@ -91,6 +93,7 @@ def arrange(x: Value, order: Sequence[int]) -> Value:
 RESHAPE.gradient(lambda node, dy: [reshape(dy, node.inputs[0].shape)])
 PERMUTE.gradient(lambda node, dy: [permute(dy, sorted(range(dy.ndim), key=node.params["order"].__getitem__))])
 BROADCAST.gradient(lambda node, dy: [dy])
+DETACH.gradient(lambda node, dy: [None])
 ARRANGE.gradient(lambda node, dy: [dy])
 SLICE.gradient(lambda node, dy: [embed(dy, node.inputs[0].shape, node.params["starts"], node.params["steps"])])
 EMBED.gradient(lambda node, dy: [strided_slice(dy, node.params["starts"], node.inputs[0].shape, node.params["steps"])])

@@ -1,4 +1,4 @@
-"""Changes of dtype and of the order in memory."""
+"""The same elements in another dtype, in another order in memory, or without their gradient."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ from cudnn_cy._core import dtypes
 from cudnn_cy._ir import pointwise as ir
 from cudnn_cy._ir import promotion
 from cudnn_cy._ir.graph import Operand, Value
-from cudnn_cy._ir.views import arrange
+from cudnn_cy._ir.views import DETACH, arrange
 from cudnn_cy._ops import checks
-from cudnn_cy._tracing import operation, passing_operation
+from cudnn_cy._tracing import operation, passing_operation, view_operation
 
-__all__ = ["cast", "clone", "contiguous"]
+__all__ = ["cast", "clone", "contiguous", "detach"]
 
 _RANK_OF_FORMAT = {"channels_last": (3, 4, 5), "channels_last_3d": (5,)}
 
@@ -24,7 +24,7 @@ def converted(x: Value, dtype: str) -> Value:
     return ir.cast(x, dtype) if promotion.promote(x.dtype, dtype) == dtype else ir.wrap(x, dtype)
 
 
-def _arranged(name: str, x: Value, memory_format: object) -> Value:
+def arranged(name: str, x: Value, memory_format: object) -> Value:
     text = str(memory_format).removeprefix("torch.")
     checks.choice(name, "memory_format", text, ("contiguous_format", "contiguous", "preserve_format", *_RANK_OF_FORMAT))
     if text == "preserve_format":
@@ -50,16 +50,23 @@ def cast(input: Operand, dtype: object, *, out: Value | None = None) -> Value:
 def to(input: Operand, dtype: object = None, *, memory_format: object = "preserve_format") -> Value:
     """The `to` method."""
     x = checks.operand("to", "input", input)
-    return _arranged("to", x if dtype is None else converted(x, checks.dtype("to", "dtype", dtype)), memory_format)
+    return arranged("to", x if dtype is None else converted(x, checks.dtype("to", "dtype", dtype)), memory_format)
 
 
 @operation
 def contiguous(input: Value, memory_format: object = "contiguous_format") -> Value:
     """The same elements, stored densely in row-major order or as "channels_last"."""
-    return _arranged("contiguous", checks.array("contiguous", "input", input), memory_format)
+    return arranged("contiguous", checks.array("contiguous", "input", input), memory_format)
 
 
 @operation
 def clone(input: Value, *, memory_format: object = "preserve_format", out: Value | None = None) -> Value:
     """A copy."""
-    return _arranged("clone", checks.array("clone", "input", input), memory_format)
+    return arranged("clone", checks.array("clone", "input", input), memory_format)
+
+
+@view_operation
+def detach(input: Value, *, out: Value | None = None) -> Value:
+    """The same elements, through which no gradient passes."""
+    x = checks.array("detach", "input", input)
+    return DETACH(x, shape=x.shape)

@@ -8,6 +8,7 @@ from cudnn_cy._ops import (
     attention,
     conversion,
     convolution,
+    creation,
     logic,
     loss,
     normalization,
@@ -27,6 +28,7 @@ from cudnn_cy._ops.arithmetic import *  # noqa: F403
 from cudnn_cy._ops.attention import *  # noqa: F403
 from cudnn_cy._ops.conversion import *  # noqa: F403
 from cudnn_cy._ops.convolution import *  # noqa: F403
+from cudnn_cy._ops.creation import *  # noqa: F403
 from cudnn_cy._ops.logic import *  # noqa: F403
 from cudnn_cy._ops.loss import *  # noqa: F403
 from cudnn_cy._ops.normalization import *  # noqa: F403
@@ -48,6 +50,7 @@ if not TYPE_CHECKING:  # mypy reads only the first line below, and would export 
     __all__ += attention.__all__
     __all__ += conversion.__all__
     __all__ += convolution.__all__
+    __all__ += creation.__all__
     __all__ += logic.__all__
     __all__ += loss.__all__
     __all__ += normalization.__all__

@@ -16,6 +16,8 @@ from support.searching import SEED, searched
 from cudnn_cy._ops import exports
 
 NAMES = sorted(CALLS)
+# These read no array's elements; tests/ops/test_creation.py has them.
+WITHOUT_OPERANDS = {"arange", "full", "ones", "zeros", "rand", "rand_like", "randn", "randn_like"}
 # These have many engines and routes.
 VARIED = {name for name in NAMES if name.startswith("conv") or name.endswith(("_norm", "attention"))}
 VARIED = (VARIED | {"linear", "matmul"}) - {"conv_backward_bias", "local_response_norm", "vector_norm"}
@@ -53,7 +55,7 @@ def search(name, settings, chooser, run, reference, floats=FLOATS, integers=True
 
 
 def test_every_function_is_covered():
-    assert sorted(set(exports.__all__)) == NAMES
+    assert sorted(set(exports.__all__) - WITHOUT_OPERANDS) == NAMES
 
 
 @pytest.mark.parametrize("name", NAMES)

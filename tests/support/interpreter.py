@@ -209,6 +209,7 @@ RULES.update(
     iota=lambda shape, dtype: np.arange(math.prod(shape)).reshape(shape),
     literal=lambda value, dtype, weak: value,
     reshape=lambda x, shape: x.reshape(shape),
+    detach=lambda x, shape: x,
     permute=lambda x, order: x.transpose(order),
     broadcast=lambda x, shape: np.broadcast_to(x, shape),
     slice=lambda x, starts, shape, steps: x[_index(starts, shape, steps)],

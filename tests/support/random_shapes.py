@@ -91,6 +91,12 @@ def _(draw, f):
     return f(x, memory_format=draw.one("contiguous_format", *formats, *["preserve_format"] * (draw.name == "clone")))
 
 
+@calls("detach", "ones_like", "zeros_like", "full_like")
+def _(draw, f):
+    draw.gradients = False
+    return f(_operand(draw), *[draw.one(3, 2.5, True)] * (draw.name == "full_like"))
+
+
 @calls("one_hot")
 def _(draw, f):
     classes = draw.channels()

@@ -25,6 +25,11 @@ def _(shape, p):
     return np.random.default_rng().random(shape) >= p
 
 
+@rule("uniform")
+def _(shape, dtype):
+    return np.random.default_rng().random(shape)
+
+
 @rule("seeded_dropout")
 def _(shape, p, seed):
     """Programs that were stored with a seed count on this very mask."""

@@ -72,7 +72,8 @@ def trace(function, arrays):
     graph = dnn.Graph()
     tensors = [graph.input(f"x{index}", x.shape, x.dtype) for index, x in enumerate(arrays)]
     inputs = [tensor.value for tensor in tensors]
-    return inputs, _each(lambda tensor: tensor.value, function(*tensors))
+    with graph._trace.active():  # so that a function without operands, such as arange, joins the graph
+        return inputs, _each(lambda tensor: tensor.value, function(*tensors))
 
 
 def interpret(function, *arrays):

@@ -128,6 +128,7 @@ _RULES: Table = [
     ([sampling.SAMPLE], windows.sample),
     ([sampling.LAID_OUT_LIKE], lambda node, sweep: node.inputs[1]),
     ([draws.DRAW], random.draw),
+    ([draws.UNIFORM], random.uniform),
     ([draws.SEEDED_DRAW], random.seeded_draw),
     (linear.CONVOLUTIONS, _depthwise),
     # What a library runs, unless it has refused.

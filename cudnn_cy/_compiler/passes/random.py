@@ -1,4 +1,4 @@
-"""Random masks as a hash of each position, which the kernel that reads the mask computes. So no mask is in memory."""
+"""Random masks and numbers as a hash of each position, which the kernel that reads them computes."""
 
 from __future__ import annotations
 
@@ -8,25 +8,48 @@ import numpy as np
 
 from cudnn_cy._compiler.passes.sweep import Sweep
 from cudnn_cy._compiler.primitives import RANDOM_KEY, RUN_TIME
-from cudnn_cy._ir import indexing, leaves, tables, views
+from cudnn_cy._ir import indexing, leaves, promotion, tables, views
 from cudnn_cy._ir.graph import Node, Shape, Value
-from cudnn_cy._ir.pointwise import cast, pointwise
+from cudnn_cy._ir.pointwise import POINTWISE, cast, pointwise, wrap
+from cudnn_cy._ir.random import DIGITS
 
 _PRIME = 2**31 - 1
 _ROW = 4096
 
 
-def draw(node: Node, sweep: Sweep) -> Value:
+def _stretch(count: int, sweep: Sweep) -> tuple[Value, int]:
     """A call has one key, and its draws take successive stretches of that key's sequence."""
     key, start = sweep.shared.get(RANDOM_KEY) or RANDOM_KEY(), sweep.shared.get(draw)
     first = int(leaves.literal_value(start) or 0) if start else 0
-    sweep.shared |= {RANDOM_KEY: key, draw: leaves.literal(first + node.output.size)}
-    return cast(_kept(key, first, node.output.shape, node.params["p"]), node.output.dtype)
+    sweep.shared |= {RANDOM_KEY: key, draw: leaves.literal(first + count)}
+    return key, first
+
+
+def _bits(key: Value, first: int, shape: Shape) -> Value:
+    """32 for each element, as int64."""
+    return pointwise("random_bits", key, cast(indexing.iota(shape), "int64") + first)
 
 
 def _kept(key: Value, first: int, shape: Shape, p: float) -> Value:
-    bits = pointwise("random_bits", key, cast(indexing.iota(shape), "int64") + first)
-    return pointwise("ge", bits, round(p * 2**32))
+    return pointwise("ge", _bits(key, first, shape), round(p * 2**32))
+
+
+def draw(node: Node, sweep: Sweep) -> Value:
+    y = node.output
+    return cast(_kept(*_stretch(y.size, sweep), y.shape, node.params["p"]), y.dtype)
+
+
+def uniform(node: Node, sweep: Sweep) -> Value:
+    y, digits = node.output, DIGITS[node.output.dtype]
+
+    def whole_number(count: int) -> Value:
+        bits = _bits(*_stretch(y.size, sweep), y.shape)
+        return POINTWISE(
+            bits, leaves.literal(2 ** (32 - count)), mode="div", dtype="int64", compute="int64", weak=False
+        )
+
+    whole = wrap(whole_number(digits), "int32") if digits < 32 else whole_number(digits - 32) * 2**32 + whole_number(32)
+    return cast(cast(whole, promotion.accumulator(y.dtype)) * 2.0**-digits, y.dtype)
 
 
 def kept_by_draw(draw: Value, shape: Shape, dropout: float) -> Value:

@@ -121,6 +121,7 @@ _IDENTITIES: Table = [
 # Applied until none fits, before the decompositions.
 EARLY: Table = [
     *_IDENTITIES,
+    ([views.DETACH], lambda node, sweep: node.inputs[0]),
     ([views.SLICE], patches.slice_of_patched),
     ([POINTWISE], patches.assemble),
     ([POINTWISE], before_reshape),
