@@ -60,7 +60,7 @@ def _names_in(code: types.CodeType) -> _Names:
     items, wholes = set(), set()
     for at, load in enumerate(instructions):
         if load.opname in _LOADS:
-            if [each.opname for each in instructions[at + 1 : at + 3]] == ["LOAD_CONST", "BINARY_SUBSCR"]:
+            if _is_constant_subscript(*instructions[at + 1 : at + 3]):
                 items.add((load.argval, instructions[at + 1].argval))
             else:
                 wholes.add(load.argval)
@@ -68,6 +68,13 @@ def _names_in(code: types.CodeType) -> _Names:
     own = found, attributes, named("IMPORT_NAME"), fragments, items, wholes | named("LOAD_METHOD", "IMPORT_FROM")
     inner = [_names_in(each) for each in code.co_consts if isinstance(each, types.CodeType)]
     return _Names(*(frozenset().union(*parts) for parts in zip(own, *inner, strict=True)))
+
+
+def _is_constant_subscript(key: dis.Instruction, use: dis.Instruction | None = None) -> bool:
+    """From Python 3.14 on, a subscript is a BINARY_OP, and a small integer has a load of its own."""
+    if use is None or key.opname not in ("LOAD_CONST", "LOAD_SMALL_INT"):
+        return False
+    return use.opname == "BINARY_SUBSCR" or (use.opname, use.argrepr) == ("BINARY_OP", "[]")
 
 
 def _is_library(module: object) -> bool:
