@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from support import reference, stored
 from support.project import ROOT, run_python
-from support.running import Array, check, fetch
+from support.running import Array, check
 from support.stored import IMAGE, graph_of, input_of, interpreted, values
 
 import cudnn_cy as dnn
@@ -107,18 +107,11 @@ def test_a_plan_that_was_made_without_a_gpu_runs_where_there_is_one(path):
     assert_computes_the_block(sample(path, "plan")[0])
 
 
-@pytest.mark.gpu
-def test_what_the_first_release_pickled_still_loads():
-    loaded = pickle.loads((ROOT / "tests/data/unversioned.pickle").read_bytes())
-    rng = np.random.default_rng(0)
-    w, v = rng.standard_normal((4, 4, 3, 3)).astype("f4"), rng.uniform(0.5, 2, (4, 4)).astype("f4")
-    block = layers.Residual(layers.GELU(), activation=dnn.relu)
-    net = dnn.Pipeline(
-        layers.Conv2d(w, padding=1), layers.BatchNorm(*v), block, layers.MaxPool2d(2), dnn.fuse(dnn.relu)
-    )
-    x = X[:, :4]
-    assert_same([again(loaded["pipeline"])(x)], interpreted(graph_of(net.eval(), x), x))
-    check(fetch(loaded["array"]), w, "bfloat16")
+def test_a_layer_from_before_format_1_is_refused():
+    state = layers.GELU().__getstate__()
+    del state[".format"]
+    with pytest.raises(ValueError, match="GELU was pickled before format 1"):
+        layers.GELU().__setstate__(state)
 
 
 @pytest.mark.gpu

@@ -30,6 +30,8 @@ def rebuilds(kind: str) -> Callable[[Builder], Builder]:
 
 
 def check_format(version: object, what: str) -> None:
+    if version is None:
+        raise ValueError(f"The {what} was pickled before format 1. Load it with cudnn-cy 0.1, and pickle it again.")
     if type(version) is not int or not 1 <= version <= FORMAT:
         raise ValueError(
             f"The {what} was pickled in format {version!r}, and this release of cudnn-cy reads formats up to {FORMAT}. "

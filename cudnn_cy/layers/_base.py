@@ -185,7 +185,9 @@ class Layer:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
-        pickling.check_format(state.pop(_FORMAT_KEY, 1), type(self).__name__)  # the first release wrote none
+        # The __getstate__ of a caller's own class may leave the number out.
+        unstated = None if _public_class(type(self).__name__) is type(self) else pickling.FORMAT
+        pickling.check_format(state.pop(_FORMAT_KEY, unstated), type(self).__name__)
         vars(self).update(state, _surveys={}, _version=clock.tick())
         vars(self).update({name: dict(state[name]) for name in ("_arrays", "_trainable", "_children")})
 
