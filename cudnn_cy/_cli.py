@@ -40,12 +40,13 @@ def _doctor(arguments: argparse.Namespace) -> int:
 
 def _cache(arguments: argparse.Namespace) -> int:
     from cudnn_cy._compiler.caching import disk
+    from cudnn_cy._core.cache_folder import directory
 
     if arguments.clear:
         disk.clear()
     entries = disk.entries()
     for entry in entries:
         print(f"{entry.kind:<9}{entry.size:>10}  {entry.label}")
-    total = f"{disk.directory()}: {len(entries)} entries, {sum(entry.size for entry in entries)} bytes"
-    print(total if disk.directory() else "The disk cache is off.")
+    total = f"{directory()}: {len(entries)} entries, {sum(entry.size for entry in entries)} bytes"
+    print(total if directory() else "The disk cache is off.")
     return codegen.SUCCESS

@@ -2,7 +2,8 @@
 
 from cudnn_cy._compiler.caching import disk as _disk
 from cudnn_cy._compiler.caching import process as _compiled
-from cudnn_cy._compiler.caching.disk import Entry, directory, entries, limit
+from cudnn_cy._compiler.caching.disk import Entry, entries, limit
+from cudnn_cy._core.cache_folder import directory
 from cudnn_cy._tracing import signature_tables as _signature_tables
 
 __all__ = ["Entry", "clear", "directory", "entries", "limit"]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 import sys
 from dataclasses import dataclass, field
@@ -26,6 +25,7 @@ PLACES = (
 
 _NAME = re.compile(r"(cudnn\w*?)(?:_v(\d+))?\.h")
 _COMMENT_OR_STRING = re.compile(r'"(?:\\.|[^"\\\n])*"|/\*.*?(?:\*/|\Z)|//[^\n]*', flags=re.S)
+_STRAY = re.compile(r"[^\t\v\f -~]|\$")
 _INCLUDE = re.compile(r'^\s*#\s*include\s*["<](cudnn\w*\.h)[">]', flags=re.M)
 _VERSION_PART = re.compile(r"^\s*#\s*define\s+CUDNN_(?:\w+_)?(MAJOR|MINOR|PATCH)(?:LEVEL)?\s+(\d+)\b", flags=re.M)
 
@@ -125,11 +125,10 @@ def _spellings(folder: Path) -> dict[str, list[Path]]:
 
 
 def _read(path: Path) -> Header:
-    content = path.read_bytes()
-    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Only comments hold anything but ASCII, so their encoding does not matter.
-    text = content.decode("utf-16" if is_wide else "utf-8-sig", errors="replace")
-    text = re.sub(r"\r+\n|\r", "\n", text).replace("\N{NO-BREAK SPACE}", " ").rstrip("\x1a")
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise GeneratorError(f"{path} is not UTF-8: {error}") from None
     return Header(path, text, _COMMENT_OR_STRING.sub(_blank_comment, text))
 
 
@@ -146,10 +145,8 @@ def _check_whole(header: Header) -> None:
         raise GeneratorError(f"{header.path} is truncated, or no header: it declares nothing")
     for number, line in enumerate(header.code.split("\n"), 1):
         # In a macro, such a character is no error to the compiler, and the constant would just be lost.
-        if not _COMMENT_OR_STRING.sub("", line).isascii():
-            raise GeneratorError(f"{header.path}:{number}: a character outside ASCII, in code")
-        if "$" in _COMMENT_OR_STRING.sub("", line):
-            raise GeneratorError(f"{header.path}:{number}: a dollar sign, in code")
+        if stray := _STRAY.search(_COMMENT_OR_STRING.sub("", line)):
+            raise GeneratorError(f"{header.path}:{number}: the stray character {stray[0]!a}, in code")
 
 
 def _check_one_release(headers: Headers) -> None:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import atexit
 import bisect
 import functools
-import os
 import re
 import shutil
 import sys
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
+
+from cudnn_cy._core import cache_folder
 
 from . import index
 from .errors import GeneratorError
@@ -54,16 +55,14 @@ def numbers(version: str) -> tuple[int, ...]:
 
 def _resolve(wanted: str, cached: list[str]) -> str:
     start = numbers(wanted)
-    is_whole = len(start) == 4
+    if len(start) == 4:  # as in pip, a whole version selects even a release that was yanked
+        return ".".join(map(str, start))
 
     def newest(versions: Iterable[str]) -> str | None:
         return next((v for v in reversed(_in_order(versions)) if numbers(v)[: len(start)] == start), None)
 
-    if is_whole and (version := newest(cached)):
-        return version
     listing = index.list_releases()
-    # As in pip, only its whole version selects a release that was withdrawn.
-    if version := newest(listing.versions + (listing.yanked if is_whole else [])):
+    if version := newest(listing.versions):
         return version
     if version := newest(cached):
         print(f"warning: pip finds no {index.PROJECT} {wanted}; using {version} from the cache", file=sys.stderr)
@@ -88,12 +87,10 @@ def _nothing_offered(listing: index.Listing) -> str:
 
 
 def _cache() -> Path:
-    """`headers` in the package's disk cache, whose own module cannot be imported before the package is built."""
-    chosen = os.environ.get("CUDNN_CY_CACHE_DIR", "")
-    root = Path(chosen or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "cudnn-cy"))
-    folder = Path(os.path.expanduser(root), "headers")
-    if chosen.lower() == "off" or not (chosen or folder.is_absolute()):
+    root = cache_folder.directory()
+    if root is None:
         return _temporary_cache()
+    folder = root / "headers"
     try:
         folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         folder.mkdir(exist_ok=True)

@@ -79,14 +79,18 @@ def test_spaces_and_accents_in_the_path(name, is_current, headers, tmp_path):
     assert is_current(headers.rename(tmp_path / name))
 
 
-@pytest.mark.parametrize(
-    ("encoding", "newline"),
-    [("utf-8", "\r\n"), ("utf-8", "\r"), ("utf-8-sig", "\n"), ("utf-16", "\r\n"), ("cp1252", "\r\n")],
-)
-def test_encodings_and_line_ends(encoding, newline, is_current, headers):
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\r\n"), ("utf-8", "\r"), ("utf-8-sig", "\n")])
+def test_byte_order_marks_and_line_ends(encoding, newline, is_current, headers):
     for header in headers.iterdir():
-        header.write_text(f"/* © é */\n{header.read_text()}", encoding=encoding, errors="replace", newline=newline)
+        header.write_text(f"/* © é */\n{header.read_text()}", encoding=encoding, newline=newline)
     assert is_current(headers)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
+def test_a_header_in_another_encoding_is_named(encoding, refusal, headers):
+    header = headers / "cudnn_ops.h"
+    header.write_text(f"/* © é */\n{header.read_text()}", encoding=encoding, errors="replace")
+    assert f"{header} is not UTF-8" in refusal(headers)
 
 
 def test_every_truncation_names_the_file(headers):
@@ -100,11 +104,10 @@ def test_every_truncation_names_the_file(headers):
         (headers / name).write_bytes(whole)
 
 
-def test_a_stray_character_does_not_lose_a_constant(is_current, refusal, headers):
-    edit(headers / "cudnn_graph.h", "CUDNN_DIM_MAX 8", "CUDNN_DIM_MAX\N{NO-BREAK SPACE}8")
-    assert is_current(headers)
-    (headers / "cudnn.h").write_text(f"/*\n*/\n#define CUDNN_X 1é\n{(headers / 'cudnn.h').read_text()}")
-    assert "cudnn.h:3: a character outside ASCII" in refusal(headers)
+@pytest.mark.parametrize("character", ["é", "\N{NO-BREAK SPACE}", "\x1a"])
+def test_a_stray_character_does_not_lose_a_constant(character, refusal, headers):
+    (headers / "cudnn.h").write_text(f"/*\n*/\n#define CUDNN_X 1{character}\n{(headers / 'cudnn.h').read_text()}")
+    assert f"cudnn.h:3: the stray character {character!a}" in refusal(headers)
 
 
 def test_a_missing_header_is_named(refusal, headers):

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cudnn_cy import __version__
+from cudnn_cy._core.cache_folder import directory
 
 FORMAT = 1
 DEFAULT_LIMIT = 1 << 30
@@ -32,15 +33,6 @@ class Entry(NamedTuple):
     kind: str  # "plan", "kernel", "verdict" or "strategy"; "damaged" if it cannot be read
     label: str
     size: int
-
-
-def directory() -> Path | None:
-    """The disk cache's folder: CUDNN_CY_CACHE_DIR, or cudnn-cy in the user's cache. None if that variable is "off"."""
-    chosen = os.environ.get("CUDNN_CY_CACHE_DIR")
-    if chosen:
-        return None if chosen.lower() == "off" else Path(chosen).expanduser()
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(home, "cudnn-cy") if os.path.isabs(home) else None
 
 
 def limit() -> int:
