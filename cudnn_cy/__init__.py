@@ -3,7 +3,7 @@
 import typing as _typing
 from importlib import import_module as _import_module
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if _typing.TYPE_CHECKING:
     from cudnn_cy import bindings as bindings

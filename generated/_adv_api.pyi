@@ -2,7 +2,9 @@
 from collections.abc import Sequence
 from typing import SupportsInt
 
-from . import _types, descriptors, enums, results, structs
+from cudnn_cy._wrapping import type_aliases as _types
+
+from . import descriptors, enums, results, structs
 
 def set_rnn_descriptor_v8(
     rnn_desc: descriptors.RNNDescriptor,
@@ -21,7 +23,7 @@ def set_rnn_descriptor_v8(
     dropout_desc: descriptors.DropoutDescriptor | None,
     aux_flags: int,
 ) -> None:
-    """Calls cudnnSetRNNDescriptor_v8.
+    """Calls cudnnSetRNNDescriptor_v8. In every cuDNN 9.
 
     rnn_desc: an open RNNDescriptor
     algo: cudnnRNNAlgo_t
@@ -41,7 +43,7 @@ def set_rnn_descriptor_v8(
     """
 
 def get_rnn_descriptor_v8(rnn_desc: descriptors.RNNDescriptor) -> results.RNNDescriptorV8Result:
-    """Calls cudnnGetRNNDescriptor_v8.
+    """Calls cudnnGetRNNDescriptor_v8. In every cuDNN 9.
 
     rnn_desc: an open RNNDescriptor
 
@@ -56,7 +58,7 @@ def rnn_set_clip_v8(
     lclip: float,
     rclip: float,
 ) -> None:
-    """Calls cudnnRNNSetClip_v8, which cuDNN has deprecated.
+    """Calls cudnnRNNSetClip_v8, which cuDNN has deprecated. In every cuDNN 9.
 
     rnn_desc: an open RNNDescriptor
     clip_mode: cudnnRNNClipMode_t
@@ -68,7 +70,7 @@ def rnn_set_clip_v8(
 def rnn_set_clip_v9(
     rnn_desc: descriptors.RNNDescriptor, clip_mode: enums.RNNClipMode, lclip: float, rclip: float
 ) -> None:
-    """Calls cudnnRNNSetClip_v9.
+    """Calls cudnnRNNSetClip_v9. In every cuDNN 9.
 
     rnn_desc: an open RNNDescriptor
     clip_mode: cudnnRNNClipMode_t
@@ -77,7 +79,7 @@ def rnn_set_clip_v9(
     """
 
 def rnn_get_clip_v8(rnn_desc: descriptors.RNNDescriptor) -> results.RNNClipV8Result:
-    """Calls cudnnRNNGetClip_v8, which cuDNN has deprecated.
+    """Calls cudnnRNNGetClip_v8, which cuDNN has deprecated. In every cuDNN 9.
 
     rnn_desc: an open RNNDescriptor
 
@@ -85,7 +87,7 @@ def rnn_get_clip_v8(rnn_desc: descriptors.RNNDescriptor) -> results.RNNClipV8Res
     """
 
 def rnn_get_clip_v9(rnn_desc: descriptors.RNNDescriptor) -> results.RNNClipV9Result:
-    """Calls cudnnRNNGetClip_v9.
+    """Calls cudnnRNNGetClip_v9. In every cuDNN 9.
 
     rnn_desc: an open RNNDescriptor
 
@@ -93,7 +95,7 @@ def rnn_get_clip_v9(rnn_desc: descriptors.RNNDescriptor) -> results.RNNClipV9Res
     """
 
 def build_rnn_dynamic(handle: descriptors.Handle, rnn_desc: descriptors.RNNDescriptor, mini_batch: int) -> None:
-    """Calls cudnnBuildRNNDynamic.
+    """Calls cudnnBuildRNNDynamic. In every cuDNN 9.
 
     handle: an open Handle
     rnn_desc: an open RNNDescriptor
@@ -106,7 +108,7 @@ def get_rnn_temp_space_sizes(
     fwd_mode: enums.ForwardMode,
     x_desc: descriptors.RNNDataDescriptor,
 ) -> results.RNNTempSpaceSizesResult:
-    """Calls cudnnGetRNNTempSpaceSizes.
+    """Calls cudnnGetRNNTempSpaceSizes. In every cuDNN 9.
 
     handle: an open Handle
     rnn_desc: an open RNNDescriptor
@@ -117,7 +119,7 @@ def get_rnn_temp_space_sizes(
     """
 
 def get_rnn_weight_space_size(handle: descriptors.Handle, rnn_desc: descriptors.RNNDescriptor) -> int:
-    """Calls cudnnGetRNNWeightSpaceSize.
+    """Calls cudnnGetRNNWeightSpaceSize. In every cuDNN 9.
 
     handle: an open Handle
     rnn_desc: an open RNNDescriptor
@@ -135,7 +137,7 @@ def get_rnn_weight_params(
     m_desc: descriptors.TensorDescriptor,
     b_desc: descriptors.TensorDescriptor,
 ) -> results.RNNWeightParamsResult:
-    """Calls cudnnGetRNNWeightParams.
+    """Calls cudnnGetRNNWeightParams. In every cuDNN 9.
 
     handle: an open Handle
     rnn_desc: an open RNNDescriptor
@@ -158,7 +160,7 @@ def set_rnn_data_descriptor(
     seq_length_array: Sequence[int],
     padding_fill: float | None = None,
 ) -> None:
-    """Calls cudnnSetRNNDataDescriptor.
+    """Calls cudnnSetRNNDataDescriptor. In every cuDNN 9.
 
     rnn_data_desc: an open RNNDataDescriptor
     data_type: cudnnDataType_t
@@ -170,7 +172,7 @@ def set_rnn_data_descriptor(
     """
 
 def get_rnn_data_descriptor(rnn_data_desc: descriptors.RNNDataDescriptor) -> results.RNNDataDescriptorResult:
-    """Calls cudnnGetRNNDataDescriptor.
+    """Calls cudnnGetRNNDataDescriptor. In every cuDNN 9.
 
     rnn_data_desc: an open RNNDataDescriptor
 
@@ -199,7 +201,7 @@ def rnn_forward(
     reserve_space_size: int,
     reserve_space: _types.DevicePointer,
 ) -> None:
-    """Calls cudnnRNNForward.
+    """Calls cudnnRNNForward. In every cuDNN 9.
 
     handle: an open Handle
     rnn_desc: an open RNNDescriptor
@@ -231,7 +233,7 @@ def set_seq_data_descriptor(
     seq_length_array: Sequence[int],
     padding_fill: float | None = None,
 ) -> None:
-    """Calls cudnnSetSeqDataDescriptor, which cuDNN has deprecated.
+    """Calls cudnnSetSeqDataDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     seq_data_desc: an open SeqDataDescriptor
     data_type: cudnnDataType_t
@@ -242,7 +244,7 @@ def set_seq_data_descriptor(
     """
 
 def get_seq_data_descriptor(seq_data_desc: descriptors.SeqDataDescriptor) -> results.SeqDataDescriptorResult:
-    """Calls cudnnGetSeqDataDescriptor, which cuDNN has deprecated.
+    """Calls cudnnGetSeqDataDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     seq_data_desc: an open SeqDataDescriptor
 
@@ -271,7 +273,7 @@ def set_attn_descriptor(
     max_batch_size: int,
     max_beam_size: int,
 ) -> None:
-    """Calls cudnnSetAttnDescriptor, which cuDNN has deprecated.
+    """Calls cudnnSetAttnDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     attn_desc: an open AttnDescriptor
     attn_mode: unsigned int
@@ -296,7 +298,7 @@ def set_attn_descriptor(
     """
 
 def get_attn_descriptor(attn_desc: descriptors.AttnDescriptor) -> results.AttnDescriptorResult:
-    """Calls cudnnGetAttnDescriptor, which cuDNN has deprecated.
+    """Calls cudnnGetAttnDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     attn_desc: an open AttnDescriptor
 
@@ -308,7 +310,7 @@ def get_attn_descriptor(attn_desc: descriptors.AttnDescriptor) -> results.AttnDe
 def get_multi_head_attn_buffers(
     handle: descriptors.Handle, attn_desc: descriptors.AttnDescriptor
 ) -> results.MultiHeadAttnBuffersResult:
-    """Calls cudnnGetMultiHeadAttnBuffers, which cuDNN has deprecated.
+    """Calls cudnnGetMultiHeadAttnBuffers, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     attn_desc: an open AttnDescriptor
@@ -324,7 +326,7 @@ def get_multi_head_attn_weights(
     weights: _types.DevicePointer,
     w_desc: descriptors.TensorDescriptor,
 ) -> int:
-    """Calls cudnnGetMultiHeadAttnWeights, which cuDNN has deprecated.
+    """Calls cudnnGetMultiHeadAttnWeights, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     attn_desc: an open AttnDescriptor
@@ -360,7 +362,7 @@ def multi_head_attn_forward(
     reserve_space_size_in_bytes: int,
     reserve_space: _types.DevicePointer,
 ) -> None:
-    """Calls cudnnMultiHeadAttnForward, which cuDNN has deprecated.
+    """Calls cudnnMultiHeadAttnForward, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     attn_desc: an open AttnDescriptor
@@ -387,7 +389,7 @@ def multi_head_attn_forward(
     """
 
 def adv_version_check() -> None:
-    """Calls cudnnAdvVersionCheck."""
+    """Calls cudnnAdvVersionCheck. In every cuDNN 9."""
 
 def rnn_backward_data_v8(
     handle: descriptors.Handle,
@@ -413,7 +415,7 @@ def rnn_backward_data_v8(
     reserve_space_size: int,
     reserve_space: _types.DevicePointer,
 ) -> None:
-    """Calls cudnnRNNBackwardData_v8.
+    """Calls cudnnRNNBackwardData_v8. In every cuDNN 9.
 
     handle: an open Handle
     rnn_desc: an open RNNDescriptor
@@ -457,7 +459,7 @@ def rnn_backward_weights_v8(
     reserve_space_size: int,
     reserve_space: _types.DevicePointer,
 ) -> None:
-    """Calls cudnnRNNBackwardWeights_v8.
+    """Calls cudnnRNNBackwardWeights_v8. In every cuDNN 9.
 
     handle: an open Handle
     rnn_desc: an open RNNDescriptor
@@ -502,7 +504,7 @@ def multi_head_attn_backward_data(
     reserve_space_size_in_bytes: int,
     reserve_space: _types.DevicePointer,
 ) -> None:
-    """Calls cudnnMultiHeadAttnBackwardData, which cuDNN has deprecated.
+    """Calls cudnnMultiHeadAttnBackwardData, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     attn_desc: an open AttnDescriptor
@@ -549,7 +551,7 @@ def multi_head_attn_backward_weights(
     reserve_space_size_in_bytes: int,
     reserve_space: _types.DevicePointer,
 ) -> None:
-    """Calls cudnnMultiHeadAttnBackwardWeights, which cuDNN has deprecated.
+    """Calls cudnnMultiHeadAttnBackwardWeights, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     attn_desc: an open AttnDescriptor
@@ -572,7 +574,7 @@ def multi_head_attn_backward_weights(
     """
 
 def set_ctc_loss_descriptor(ctc_loss_desc: descriptors.CTCLossDescriptor, comp_type: enums.DataType) -> None:
-    """Calls cudnnSetCTCLossDescriptor, which cuDNN has deprecated.
+    """Calls cudnnSetCTCLossDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     ctc_loss_desc: an open CTCLossDescriptor
     comp_type: cudnnDataType_t
@@ -584,7 +586,7 @@ def set_ctc_loss_descriptor_ex(
     norm_mode: enums.LossNormalizationMode,
     grad_mode: enums.NanPropagation,
 ) -> None:
-    """Calls cudnnSetCTCLossDescriptorEx, which cuDNN has deprecated.
+    """Calls cudnnSetCTCLossDescriptorEx, which cuDNN has deprecated. In every cuDNN 9.
 
     ctc_loss_desc: an open CTCLossDescriptor
     comp_type: cudnnDataType_t
@@ -599,7 +601,7 @@ def set_ctc_loss_descriptor_v8(
     grad_mode: enums.NanPropagation,
     max_label_length: int,
 ) -> None:
-    """Calls cudnnSetCTCLossDescriptor_v8, which cuDNN has deprecated.
+    """Calls cudnnSetCTCLossDescriptor_v8, which cuDNN has deprecated. In every cuDNN 9.
 
     ctc_loss_desc: an open CTCLossDescriptor
     comp_type: cudnnDataType_t
@@ -615,7 +617,7 @@ def set_ctc_loss_descriptor_v9(
     ctc_grad_mode: enums.CTCGradMode,
     max_label_length: int,
 ) -> None:
-    """Calls cudnnSetCTCLossDescriptor_v9.
+    """Calls cudnnSetCTCLossDescriptor_v9. In every cuDNN 9.
 
     ctc_loss_desc: an open CTCLossDescriptor
     comp_type: cudnnDataType_t
@@ -625,7 +627,7 @@ def set_ctc_loss_descriptor_v9(
     """
 
 def get_ctc_loss_descriptor(ctc_loss_desc: descriptors.CTCLossDescriptor) -> enums.DataType:
-    """Calls cudnnGetCTCLossDescriptor, which cuDNN has deprecated.
+    """Calls cudnnGetCTCLossDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     ctc_loss_desc: an open CTCLossDescriptor
 
@@ -633,7 +635,7 @@ def get_ctc_loss_descriptor(ctc_loss_desc: descriptors.CTCLossDescriptor) -> enu
     """
 
 def get_ctc_loss_descriptor_ex(ctc_loss_desc: descriptors.CTCLossDescriptor) -> results.CTCLossDescriptorExResult:
-    """Calls cudnnGetCTCLossDescriptorEx, which cuDNN has deprecated.
+    """Calls cudnnGetCTCLossDescriptorEx, which cuDNN has deprecated. In every cuDNN 9.
 
     ctc_loss_desc: an open CTCLossDescriptor
 
@@ -641,7 +643,7 @@ def get_ctc_loss_descriptor_ex(ctc_loss_desc: descriptors.CTCLossDescriptor) -> 
     """
 
 def get_ctc_loss_descriptor_v8(ctc_loss_desc: descriptors.CTCLossDescriptor) -> results.CTCLossDescriptorV8Result:
-    """Calls cudnnGetCTCLossDescriptor_v8, which cuDNN has deprecated.
+    """Calls cudnnGetCTCLossDescriptor_v8, which cuDNN has deprecated. In every cuDNN 9.
 
     ctc_loss_desc: an open CTCLossDescriptor
 
@@ -649,7 +651,7 @@ def get_ctc_loss_descriptor_v8(ctc_loss_desc: descriptors.CTCLossDescriptor) -> 
     """
 
 def get_ctc_loss_descriptor_v9(ctc_loss_desc: descriptors.CTCLossDescriptor) -> results.CTCLossDescriptorV9Result:
-    """Calls cudnnGetCTCLossDescriptor_v9.
+    """Calls cudnnGetCTCLossDescriptor_v9. In every cuDNN 9.
 
     ctc_loss_desc: an open CTCLossDescriptor
 
@@ -671,7 +673,7 @@ def ctc_loss(
     workspace: _types.DevicePointer,
     work_space_size_in_bytes: int,
 ) -> None:
-    """Calls cudnnCTCLoss.
+    """Calls cudnnCTCLoss. In every cuDNN 9.
 
     handle: an open Handle
     probs_desc: an open TensorDescriptor
@@ -703,7 +705,7 @@ def ctc_loss_v8(
     work_space_size_in_bytes: int,
     workspace: _types.DevicePointer,
 ) -> None:
-    """Calls cudnnCTCLoss_v8.
+    """Calls cudnnCTCLoss_v8. In every cuDNN 9.
 
     handle: an open Handle
     algo: cudnnCTCLossAlgo_t
@@ -730,7 +732,7 @@ def get_ctc_loss_workspace_size(
     algo: enums.CTCLossAlgo,
     ctc_loss_desc: descriptors.CTCLossDescriptor,
 ) -> int:
-    """Calls cudnnGetCTCLossWorkspaceSize.
+    """Calls cudnnGetCTCLossWorkspaceSize. In every cuDNN 9.
 
     handle: an open Handle
     probs_desc: an open TensorDescriptor
@@ -751,7 +753,7 @@ def get_ctc_loss_workspace_size_v8(
     probs_desc: descriptors.TensorDescriptor,
     gradients_desc: descriptors.TensorDescriptor | None,
 ) -> int:
-    """Calls cudnnGetCTCLossWorkspaceSize_v8.
+    """Calls cudnnGetCTCLossWorkspaceSize_v8. In every cuDNN 9.
 
     handle: an open Handle
     algo: cudnnCTCLossAlgo_t

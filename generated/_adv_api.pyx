@@ -2,12 +2,14 @@
 """The functions of cudnn_adv.h."""
 
 from cudnn_cy._core cimport marshal
+from cudnn_cy._wrapping cimport handles as _handles, tensors as _tensors
 
-from . cimport _handles, _structs, _tensors, capi, descriptors
+from . cimport _structs, capi, descriptors
 
 from cudnn_cy._core import driver
+from cudnn_cy._wrapping import checks as _checks
 
-from . import _checks, enums, results
+from . import enums, results
 
 
 def set_rnn_descriptor_v8(
@@ -27,7 +29,7 @@ def set_rnn_descriptor_v8(
     dropout_desc,
     aux_flags,
 ):
-    """Calls cudnnSetRNNDescriptor_v8.
+    """Calls cudnnSetRNNDescriptor_v8. In every cuDNN 9.
 
     rnn_desc: an open RNNDescriptor
     algo: cudnnRNNAlgo_t
@@ -123,7 +125,7 @@ def set_rnn_descriptor_v8(
 
 
 def get_rnn_descriptor_v8(rnn_desc):
-    """Calls cudnnGetRNNDescriptor_v8.
+    """Calls cudnnGetRNNDescriptor_v8. In every cuDNN 9.
 
     rnn_desc: an open RNNDescriptor
 
@@ -185,7 +187,7 @@ def get_rnn_descriptor_v8(rnn_desc):
 
 
 def rnn_set_clip_v8(rnn_desc, clip_mode, clip_nan_opt, lclip, rclip):
-    """Calls cudnnRNNSetClip_v8, which cuDNN has deprecated.
+    """Calls cudnnRNNSetClip_v8, which cuDNN has deprecated. In every cuDNN 9.
 
     rnn_desc: an open RNNDescriptor
     clip_mode: cudnnRNNClipMode_t
@@ -212,7 +214,7 @@ def rnn_set_clip_v8(rnn_desc, clip_mode, clip_nan_opt, lclip, rclip):
 
 
 def rnn_set_clip_v9(rnn_desc, clip_mode, lclip, rclip):
-    """Calls cudnnRNNSetClip_v9.
+    """Calls cudnnRNNSetClip_v9. In every cuDNN 9.
 
     rnn_desc: an open RNNDescriptor
     clip_mode: cudnnRNNClipMode_t
@@ -233,7 +235,7 @@ def rnn_set_clip_v9(rnn_desc, clip_mode, lclip, rclip):
 
 
 def rnn_get_clip_v8(rnn_desc):
-    """Calls cudnnRNNGetClip_v8, which cuDNN has deprecated.
+    """Calls cudnnRNNGetClip_v8, which cuDNN has deprecated. In every cuDNN 9.
 
     rnn_desc: an open RNNDescriptor
 
@@ -260,7 +262,7 @@ def rnn_get_clip_v8(rnn_desc):
 
 
 def rnn_get_clip_v9(rnn_desc):
-    """Calls cudnnRNNGetClip_v9.
+    """Calls cudnnRNNGetClip_v9. In every cuDNN 9.
 
     rnn_desc: an open RNNDescriptor
 
@@ -279,7 +281,7 @@ def rnn_get_clip_v9(rnn_desc):
 
 
 def build_rnn_dynamic(handle, rnn_desc, mini_batch):
-    """Calls cudnnBuildRNNDynamic.
+    """Calls cudnnBuildRNNDynamic. In every cuDNN 9.
 
     handle: an open Handle
     rnn_desc: an open RNNDescriptor
@@ -298,7 +300,7 @@ def build_rnn_dynamic(handle, rnn_desc, mini_batch):
 
 
 def get_rnn_temp_space_sizes(handle, rnn_desc, fwd_mode, x_desc):
-    """Calls cudnnGetRNNTempSpaceSizes.
+    """Calls cudnnGetRNNTempSpaceSizes. In every cuDNN 9.
 
     handle: an open Handle
     rnn_desc: an open RNNDescriptor
@@ -334,7 +336,7 @@ def get_rnn_temp_space_sizes(handle, rnn_desc, fwd_mode, x_desc):
 
 
 def get_rnn_weight_space_size(handle, rnn_desc):
-    """Calls cudnnGetRNNWeightSpaceSize.
+    """Calls cudnnGetRNNWeightSpaceSize. In every cuDNN 9.
 
     handle: an open Handle
     rnn_desc: an open RNNDescriptor
@@ -357,7 +359,7 @@ def get_rnn_weight_space_size(handle, rnn_desc):
 def get_rnn_weight_params(
     handle, rnn_desc, pseudo_layer, weight_space_size, weight_space, lin_layer_id, m_desc, b_desc
 ):
-    """Calls cudnnGetRNNWeightParams.
+    """Calls cudnnGetRNNWeightParams. In every cuDNN 9.
 
     handle: an open Handle
     rnn_desc: an open RNNDescriptor
@@ -410,7 +412,7 @@ def get_rnn_weight_params(
 def set_rnn_data_descriptor(
     rnn_data_desc, data_type, layout, max_seq_length, vector_size, seq_length_array, padding_fill=None
 ):
-    """Calls cudnnSetRNNDataDescriptor.
+    """Calls cudnnSetRNNDataDescriptor. In every cuDNN 9.
 
     rnn_data_desc: an open RNNDataDescriptor
     data_type: cudnnDataType_t
@@ -466,7 +468,7 @@ def set_rnn_data_descriptor(
 
 
 def get_rnn_data_descriptor(rnn_data_desc):
-    """Calls cudnnGetRNNDataDescriptor.
+    """Calls cudnnGetRNNDataDescriptor. In every cuDNN 9.
 
     rnn_data_desc: an open RNNDataDescriptor
 
@@ -543,7 +545,7 @@ def rnn_forward(
     reserve_space_size,
     reserve_space,
 ):
-    """Calls cudnnRNNForward.
+    """Calls cudnnRNNForward. In every cuDNN 9.
 
     handle: an open Handle
     rnn_desc: an open RNNDescriptor
@@ -642,7 +644,7 @@ def rnn_forward(
 
 
 def set_seq_data_descriptor(seq_data_desc, data_type, dim_a, axes, seq_length_array, padding_fill=None):
-    """Calls cudnnSetSeqDataDescriptor, which cuDNN has deprecated.
+    """Calls cudnnSetSeqDataDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     seq_data_desc: an open SeqDataDescriptor
     data_type: cudnnDataType_t
@@ -696,7 +698,7 @@ def set_seq_data_descriptor(seq_data_desc, data_type, dim_a, axes, seq_length_ar
 
 
 def get_seq_data_descriptor(seq_data_desc):
-    """Calls cudnnGetSeqDataDescriptor, which cuDNN has deprecated.
+    """Calls cudnnGetSeqDataDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     seq_data_desc: an open SeqDataDescriptor
 
@@ -775,7 +777,7 @@ def set_attn_descriptor(
     max_batch_size,
     max_beam_size,
 ):
-    """Calls cudnnSetAttnDescriptor, which cuDNN has deprecated.
+    """Calls cudnnSetAttnDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     attn_desc: an open AttnDescriptor
     attn_mode: unsigned int
@@ -888,7 +890,7 @@ def set_attn_descriptor(
 
 
 def get_attn_descriptor(attn_desc):
-    """Calls cudnnGetAttnDescriptor, which cuDNN has deprecated.
+    """Calls cudnnGetAttnDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     attn_desc: an open AttnDescriptor
 
@@ -966,7 +968,7 @@ def get_attn_descriptor(attn_desc):
 
 
 def get_multi_head_attn_buffers(handle, attn_desc):
-    """Calls cudnnGetMultiHeadAttnBuffers, which cuDNN has deprecated.
+    """Calls cudnnGetMultiHeadAttnBuffers, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     attn_desc: an open AttnDescriptor
@@ -997,7 +999,7 @@ def get_multi_head_attn_buffers(handle, attn_desc):
 
 
 def get_multi_head_attn_weights(handle, attn_desc, w_kind, weight_size_in_bytes, weights, w_desc):
-    """Calls cudnnGetMultiHeadAttnWeights, which cuDNN has deprecated.
+    """Calls cudnnGetMultiHeadAttnWeights, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     attn_desc: an open AttnDescriptor
@@ -1065,7 +1067,7 @@ def multi_head_attn_forward(
     reserve_space_size_in_bytes,
     reserve_space,
 ):
-    """Calls cudnnMultiHeadAttnForward, which cuDNN has deprecated.
+    """Calls cudnnMultiHeadAttnForward, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     attn_desc: an open AttnDescriptor
@@ -1206,7 +1208,7 @@ def multi_head_attn_forward(
 
 
 def adv_version_check():
-    """Calls cudnnAdvVersionCheck."""
+    """Calls cudnnAdvVersionCheck. In every cuDNN 9."""
     with nogil:
         _result = capi.cudnnAdvVersionCheck()
     capi.check_status(_result)
@@ -1236,7 +1238,7 @@ def rnn_backward_data_v8(
     reserve_space_size,
     reserve_space,
 ):
-    """Calls cudnnRNNBackwardData_v8.
+    """Calls cudnnRNNBackwardData_v8. In every cuDNN 9.
 
     handle: an open Handle
     rnn_desc: an open RNNDescriptor
@@ -1379,7 +1381,7 @@ def rnn_backward_weights_v8(
     reserve_space_size,
     reserve_space,
 ):
-    """Calls cudnnRNNBackwardWeights_v8.
+    """Calls cudnnRNNBackwardWeights_v8. In every cuDNN 9.
 
     handle: an open Handle
     rnn_desc: an open RNNDescriptor
@@ -1500,7 +1502,7 @@ def multi_head_attn_backward_data(
     reserve_space_size_in_bytes,
     reserve_space,
 ):
-    """Calls cudnnMultiHeadAttnBackwardData, which cuDNN has deprecated.
+    """Calls cudnnMultiHeadAttnBackwardData, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     attn_desc: an open AttnDescriptor
@@ -1667,7 +1669,7 @@ def multi_head_attn_backward_weights(
     reserve_space_size_in_bytes,
     reserve_space,
 ):
-    """Calls cudnnMultiHeadAttnBackwardWeights, which cuDNN has deprecated.
+    """Calls cudnnMultiHeadAttnBackwardWeights, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     attn_desc: an open AttnDescriptor
@@ -1783,7 +1785,7 @@ def multi_head_attn_backward_weights(
 
 
 def set_ctc_loss_descriptor(ctc_loss_desc, comp_type):
-    """Calls cudnnSetCTCLossDescriptor, which cuDNN has deprecated.
+    """Calls cudnnSetCTCLossDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     ctc_loss_desc: an open CTCLossDescriptor
     comp_type: cudnnDataType_t
@@ -1804,7 +1806,7 @@ def set_ctc_loss_descriptor(ctc_loss_desc, comp_type):
 
 
 def set_ctc_loss_descriptor_ex(ctc_loss_desc, comp_type, norm_mode, grad_mode):
-    """Calls cudnnSetCTCLossDescriptorEx, which cuDNN has deprecated.
+    """Calls cudnnSetCTCLossDescriptorEx, which cuDNN has deprecated. In every cuDNN 9.
 
     ctc_loss_desc: an open CTCLossDescriptor
     comp_type: cudnnDataType_t
@@ -1837,7 +1839,7 @@ def set_ctc_loss_descriptor_ex(ctc_loss_desc, comp_type, norm_mode, grad_mode):
 
 
 def set_ctc_loss_descriptor_v8(ctc_loss_desc, comp_type, norm_mode, grad_mode, max_label_length):
-    """Calls cudnnSetCTCLossDescriptor_v8, which cuDNN has deprecated.
+    """Calls cudnnSetCTCLossDescriptor_v8, which cuDNN has deprecated. In every cuDNN 9.
 
     ctc_loss_desc: an open CTCLossDescriptor
     comp_type: cudnnDataType_t
@@ -1878,7 +1880,7 @@ def set_ctc_loss_descriptor_v8(ctc_loss_desc, comp_type, norm_mode, grad_mode, m
 
 
 def set_ctc_loss_descriptor_v9(ctc_loss_desc, comp_type, norm_mode, ctc_grad_mode, max_label_length):
-    """Calls cudnnSetCTCLossDescriptor_v9.
+    """Calls cudnnSetCTCLossDescriptor_v9. In every cuDNN 9.
 
     ctc_loss_desc: an open CTCLossDescriptor
     comp_type: cudnnDataType_t
@@ -1919,7 +1921,7 @@ def set_ctc_loss_descriptor_v9(ctc_loss_desc, comp_type, norm_mode, ctc_grad_mod
 
 
 def get_ctc_loss_descriptor(ctc_loss_desc):
-    """Calls cudnnGetCTCLossDescriptor, which cuDNN has deprecated.
+    """Calls cudnnGetCTCLossDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     ctc_loss_desc: an open CTCLossDescriptor
 
@@ -1936,7 +1938,7 @@ def get_ctc_loss_descriptor(ctc_loss_desc):
 
 
 def get_ctc_loss_descriptor_ex(ctc_loss_desc):
-    """Calls cudnnGetCTCLossDescriptorEx, which cuDNN has deprecated.
+    """Calls cudnnGetCTCLossDescriptorEx, which cuDNN has deprecated. In every cuDNN 9.
 
     ctc_loss_desc: an open CTCLossDescriptor
 
@@ -1961,7 +1963,7 @@ def get_ctc_loss_descriptor_ex(ctc_loss_desc):
 
 
 def get_ctc_loss_descriptor_v8(ctc_loss_desc):
-    """Calls cudnnGetCTCLossDescriptor_v8, which cuDNN has deprecated.
+    """Calls cudnnGetCTCLossDescriptor_v8, which cuDNN has deprecated. In every cuDNN 9.
 
     ctc_loss_desc: an open CTCLossDescriptor
 
@@ -1992,7 +1994,7 @@ def get_ctc_loss_descriptor_v8(ctc_loss_desc):
 
 
 def get_ctc_loss_descriptor_v9(ctc_loss_desc):
-    """Calls cudnnGetCTCLossDescriptor_v9.
+    """Calls cudnnGetCTCLossDescriptor_v9. In every cuDNN 9.
 
     ctc_loss_desc: an open CTCLossDescriptor
 
@@ -2037,7 +2039,7 @@ def ctc_loss(
     workspace,
     work_space_size_in_bytes,
 ):
-    """Calls cudnnCTCLoss.
+    """Calls cudnnCTCLoss. In every cuDNN 9.
 
     handle: an open Handle
     probs_desc: an open TensorDescriptor
@@ -2132,7 +2134,7 @@ def ctc_loss_v8(
     work_space_size_in_bytes,
     workspace,
 ):
-    """Calls cudnnCTCLoss_v8.
+    """Calls cudnnCTCLoss_v8. In every cuDNN 9.
 
     handle: an open Handle
     algo: cudnnCTCLossAlgo_t
@@ -2215,7 +2217,7 @@ def ctc_loss_v8(
 def get_ctc_loss_workspace_size(
     handle, probs_desc, gradients_desc, labels, label_lengths, input_lengths, algo, ctc_loss_desc
 ):
-    """Calls cudnnGetCTCLossWorkspaceSize.
+    """Calls cudnnGetCTCLossWorkspaceSize. In every cuDNN 9.
 
     handle: an open Handle
     probs_desc: an open TensorDescriptor
@@ -2271,7 +2273,7 @@ def get_ctc_loss_workspace_size(
 
 
 def get_ctc_loss_workspace_size_v8(handle, algo, ctc_loss_desc, probs_desc, gradients_desc):
-    """Calls cudnnGetCTCLossWorkspaceSize_v8.
+    """Calls cudnnGetCTCLossWorkspaceSize_v8. In every cuDNN 9.
 
     handle: an open Handle
     algo: cudnnCTCLossAlgo_t

@@ -2,17 +2,19 @@
 from collections.abc import Sequence
 from typing import SupportsInt
 
-from . import _types, descriptors, enums, results, structs
+from cudnn_cy._wrapping import type_aliases as _types
+
+from . import descriptors, enums, results, structs
 
 def set_convolution_math_type(conv_desc: descriptors.ConvolutionDescriptor, math_type: enums.MathType) -> None:
-    """Calls cudnnSetConvolutionMathType, which cuDNN has deprecated.
+    """Calls cudnnSetConvolutionMathType, which cuDNN has deprecated. In every cuDNN 9.
 
     conv_desc: an open ConvolutionDescriptor
     math_type: cudnnMathType_t
     """
 
 def get_convolution_math_type(conv_desc: descriptors.ConvolutionDescriptor) -> enums.MathType:
-    """Calls cudnnGetConvolutionMathType, which cuDNN has deprecated.
+    """Calls cudnnGetConvolutionMathType, which cuDNN has deprecated. In every cuDNN 9.
 
     conv_desc: an open ConvolutionDescriptor
 
@@ -20,14 +22,14 @@ def get_convolution_math_type(conv_desc: descriptors.ConvolutionDescriptor) -> e
     """
 
 def set_convolution_group_count(conv_desc: descriptors.ConvolutionDescriptor, group_count: int) -> None:
-    """Calls cudnnSetConvolutionGroupCount, which cuDNN has deprecated.
+    """Calls cudnnSetConvolutionGroupCount, which cuDNN has deprecated. In every cuDNN 9.
 
     conv_desc: an open ConvolutionDescriptor
     group_count: int
     """
 
 def get_convolution_group_count(conv_desc: descriptors.ConvolutionDescriptor) -> int:
-    """Calls cudnnGetConvolutionGroupCount, which cuDNN has deprecated.
+    """Calls cudnnGetConvolutionGroupCount, which cuDNN has deprecated. In every cuDNN 9.
 
     conv_desc: an open ConvolutionDescriptor
 
@@ -35,14 +37,14 @@ def get_convolution_group_count(conv_desc: descriptors.ConvolutionDescriptor) ->
     """
 
 def set_convolution_reorder_type(conv_desc: descriptors.ConvolutionDescriptor, reorder_type: enums.ReorderType) -> None:
-    """Calls cudnnSetConvolutionReorderType, which cuDNN has deprecated.
+    """Calls cudnnSetConvolutionReorderType, which cuDNN has deprecated. In every cuDNN 9.
 
     conv_desc: an open ConvolutionDescriptor
     reorder_type: cudnnReorderType_t
     """
 
 def get_convolution_reorder_type(conv_desc: descriptors.ConvolutionDescriptor) -> enums.ReorderType:
-    """Calls cudnnGetConvolutionReorderType, which cuDNN has deprecated.
+    """Calls cudnnGetConvolutionReorderType, which cuDNN has deprecated. In every cuDNN 9.
 
     conv_desc: an open ConvolutionDescriptor
 
@@ -60,7 +62,7 @@ def set_convolution_2d_descriptor(
     mode: enums.ConvolutionMode,
     compute_type: enums.DataType,
 ) -> None:
-    """Calls cudnnSetConvolution2dDescriptor, which cuDNN has deprecated.
+    """Calls cudnnSetConvolution2dDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     conv_desc: an open ConvolutionDescriptor
     pad_h: int
@@ -76,7 +78,7 @@ def set_convolution_2d_descriptor(
 def get_convolution_2d_descriptor(
     conv_desc: descriptors.ConvolutionDescriptor
 ) -> results.Convolution2dDescriptorResult:
-    """Calls cudnnGetConvolution2dDescriptor, which cuDNN has deprecated.
+    """Calls cudnnGetConvolution2dDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     conv_desc: an open ConvolutionDescriptor
 
@@ -91,7 +93,7 @@ def set_convolution_nd_descriptor(
     mode: enums.ConvolutionMode,
     compute_type: enums.DataType,
 ) -> None:
-    """Calls cudnnSetConvolutionNdDescriptor, which cuDNN has deprecated.
+    """Calls cudnnSetConvolutionNdDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     conv_desc: an open ConvolutionDescriptor
     pad_a: a host sequence
@@ -104,7 +106,7 @@ def set_convolution_nd_descriptor(
 def get_convolution_nd_descriptor(
     conv_desc: descriptors.ConvolutionDescriptor
 ) -> results.ConvolutionNdDescriptorResult:
-    """Calls cudnnGetConvolutionNdDescriptor, which cuDNN has deprecated.
+    """Calls cudnnGetConvolutionNdDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     conv_desc: an open ConvolutionDescriptor
 
@@ -116,7 +118,7 @@ def get_convolution_2d_forward_output_dim(
     input_tensor_desc: descriptors.TensorDescriptor,
     filter_desc: descriptors.FilterDescriptor,
 ) -> results.Convolution2dForwardOutputDimResult:
-    """Calls cudnnGetConvolution2dForwardOutputDim, which cuDNN has deprecated.
+    """Calls cudnnGetConvolution2dForwardOutputDim, which cuDNN has deprecated. In every cuDNN 9.
 
     conv_desc: an open ConvolutionDescriptor
     input_tensor_desc: an open TensorDescriptor
@@ -130,7 +132,7 @@ def get_convolution_nd_forward_output_dim(
     input_tensor_desc: descriptors.TensorDescriptor,
     filter_desc: descriptors.FilterDescriptor,
 ) -> tuple[int, ...]:
-    """Calls cudnnGetConvolutionNdForwardOutputDim, which cuDNN has deprecated.
+    """Calls cudnnGetConvolutionNdForwardOutputDim, which cuDNN has deprecated. In every cuDNN 9.
 
     conv_desc: an open ConvolutionDescriptor
     input_tensor_desc: an open TensorDescriptor
@@ -140,7 +142,7 @@ def get_convolution_nd_forward_output_dim(
     """
 
 def get_convolution_forward_algorithm_max_count(handle: descriptors.Handle) -> int:
-    """Calls cudnnGetConvolutionForwardAlgorithmMaxCount, which cuDNN has deprecated.
+    """Calls cudnnGetConvolutionForwardAlgorithmMaxCount, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
 
@@ -155,7 +157,7 @@ def get_convolution_forward_algorithm_v7(
     dest_desc: descriptors.TensorDescriptor,
     requested_algo_count: int = 16,
 ) -> list[structs.ConvolutionFwdAlgoPerf]:
-    """Calls cudnnGetConvolutionForwardAlgorithm_v7, which cuDNN has deprecated.
+    """Calls cudnnGetConvolutionForwardAlgorithm_v7, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     src_desc: an open TensorDescriptor
@@ -175,7 +177,7 @@ def find_convolution_forward_algorithm(
     y_desc: descriptors.TensorDescriptor,
     requested_algo_count: int = 16,
 ) -> list[structs.ConvolutionFwdAlgoPerf]:
-    """Calls cudnnFindConvolutionForwardAlgorithm, which cuDNN has deprecated.
+    """Calls cudnnFindConvolutionForwardAlgorithm, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     x_desc: an open TensorDescriptor
@@ -200,7 +202,7 @@ def find_convolution_forward_algorithm_ex(
     work_space: _types.DevicePointer,
     work_space_size_in_bytes: int,
 ) -> list[structs.ConvolutionFwdAlgoPerf]:
-    """Calls cudnnFindConvolutionForwardAlgorithmEx, which cuDNN has deprecated.
+    """Calls cudnnFindConvolutionForwardAlgorithmEx, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     x_desc: an open TensorDescriptor
@@ -225,7 +227,7 @@ def im2col(
     conv_desc: descriptors.ConvolutionDescriptor,
     col_buffer: _types.DevicePointer,
 ) -> None:
-    """Calls cudnnIm2Col, which cuDNN has deprecated.
+    """Calls cudnnIm2Col, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     x_desc: an open TensorDescriptor
@@ -245,7 +247,7 @@ def reorder_filter_and_bias(
     bias_data: _types.DevicePointer,
     reordered_bias_data: _types.DevicePointer,
 ) -> None:
-    """Calls cudnnReorderFilterAndBias, which cuDNN has deprecated.
+    """Calls cudnnReorderFilterAndBias, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     filter_desc: an open FilterDescriptor
@@ -265,7 +267,7 @@ def get_convolution_forward_workspace_size(
     y_desc: descriptors.TensorDescriptor,
     algo: enums.ConvolutionFwdAlgo,
 ) -> int:
-    """Calls cudnnGetConvolutionForwardWorkspaceSize, which cuDNN has deprecated.
+    """Calls cudnnGetConvolutionForwardWorkspaceSize, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     x_desc: an open TensorDescriptor
@@ -292,7 +294,7 @@ def convolution_forward(
     y_desc: descriptors.TensorDescriptor,
     y: _types.DevicePointer,
 ) -> None:
-    """Calls cudnnConvolutionForward, which cuDNN has deprecated.
+    """Calls cudnnConvolutionForward, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     alpha: a number, passed as a double if x_desc is of doubles, else as a float
@@ -329,7 +331,7 @@ def convolution_bias_activation_forward(
     y_desc: descriptors.TensorDescriptor,
     y: _types.DevicePointer,
 ) -> None:
-    """Calls cudnnConvolutionBiasActivationForward, which cuDNN has deprecated.
+    """Calls cudnnConvolutionBiasActivationForward, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     alpha1: a number, passed as a double if x_desc is of doubles, else as a float
@@ -352,7 +354,7 @@ def convolution_bias_activation_forward(
     """
 
 def get_convolution_backward_data_algorithm_max_count(handle: descriptors.Handle) -> int:
-    """Calls cudnnGetConvolutionBackwardDataAlgorithmMaxCount, which cuDNN has deprecated.
+    """Calls cudnnGetConvolutionBackwardDataAlgorithmMaxCount, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
 
@@ -367,7 +369,7 @@ def find_convolution_backward_data_algorithm(
     dx_desc: descriptors.TensorDescriptor,
     requested_algo_count: int = 16,
 ) -> list[structs.ConvolutionBwdDataAlgoPerf]:
-    """Calls cudnnFindConvolutionBackwardDataAlgorithm, which cuDNN has deprecated.
+    """Calls cudnnFindConvolutionBackwardDataAlgorithm, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     w_desc: an open FilterDescriptor
@@ -392,7 +394,7 @@ def find_convolution_backward_data_algorithm_ex(
     work_space: _types.DevicePointer,
     work_space_size_in_bytes: int,
 ) -> list[structs.ConvolutionBwdDataAlgoPerf]:
-    """Calls cudnnFindConvolutionBackwardDataAlgorithmEx, which cuDNN has deprecated.
+    """Calls cudnnFindConvolutionBackwardDataAlgorithmEx, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     w_desc: an open FilterDescriptor
@@ -417,7 +419,7 @@ def get_convolution_backward_data_algorithm_v7(
     grad_desc: descriptors.TensorDescriptor,
     requested_algo_count: int = 16,
 ) -> list[structs.ConvolutionBwdDataAlgoPerf]:
-    """Calls cudnnGetConvolutionBackwardDataAlgorithm_v7, which cuDNN has deprecated.
+    """Calls cudnnGetConvolutionBackwardDataAlgorithm_v7, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     filter_desc: an open FilterDescriptor
@@ -437,7 +439,7 @@ def get_convolution_backward_data_workspace_size(
     dx_desc: descriptors.TensorDescriptor,
     algo: enums.ConvolutionBwdDataAlgo,
 ) -> int:
-    """Calls cudnnGetConvolutionBackwardDataWorkspaceSize, which cuDNN has deprecated.
+    """Calls cudnnGetConvolutionBackwardDataWorkspaceSize, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     w_desc: an open FilterDescriptor
@@ -464,7 +466,7 @@ def convolution_backward_data(
     dx_desc: descriptors.TensorDescriptor,
     dx: _types.DevicePointer,
 ) -> None:
-    """Calls cudnnConvolutionBackwardData, which cuDNN has deprecated.
+    """Calls cudnnConvolutionBackwardData, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     alpha: a number, passed as a double if w_desc is of doubles, else as a float
@@ -497,7 +499,7 @@ def get_folded_conv_backward_data_descriptors(
     grad_fold_trans_desc: descriptors.TensorTransformDescriptor,
     grad_unfold_trans_desc: descriptors.TensorTransformDescriptor,
 ) -> None:
-    """Calls cudnnGetFoldedConvBackwardDataDescriptors, which cuDNN has deprecated.
+    """Calls cudnnGetFoldedConvBackwardDataDescriptors, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     filter_desc: an open FilterDescriptor
@@ -516,10 +518,10 @@ def get_folded_conv_backward_data_descriptors(
     """
 
 def cnn_version_check() -> None:
-    """Calls cudnnCnnVersionCheck."""
+    """Calls cudnnCnnVersionCheck. In every cuDNN 9."""
 
 def get_convolution_backward_filter_algorithm_max_count(handle: descriptors.Handle) -> int:
-    """Calls cudnnGetConvolutionBackwardFilterAlgorithmMaxCount, which cuDNN has deprecated.
+    """Calls cudnnGetConvolutionBackwardFilterAlgorithmMaxCount, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
 
@@ -534,7 +536,7 @@ def find_convolution_backward_filter_algorithm(
     dw_desc: descriptors.FilterDescriptor,
     requested_algo_count: int = 16,
 ) -> list[structs.ConvolutionBwdFilterAlgoPerf]:
-    """Calls cudnnFindConvolutionBackwardFilterAlgorithm, which cuDNN has deprecated.
+    """Calls cudnnFindConvolutionBackwardFilterAlgorithm, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     x_desc: an open TensorDescriptor
@@ -559,7 +561,7 @@ def find_convolution_backward_filter_algorithm_ex(
     work_space: _types.DevicePointer,
     work_space_size_in_bytes: int,
 ) -> list[structs.ConvolutionBwdFilterAlgoPerf]:
-    """Calls cudnnFindConvolutionBackwardFilterAlgorithmEx, which cuDNN has deprecated.
+    """Calls cudnnFindConvolutionBackwardFilterAlgorithmEx, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     x_desc: an open TensorDescriptor
@@ -584,7 +586,7 @@ def get_convolution_backward_filter_algorithm_v7(
     grad_desc: descriptors.FilterDescriptor,
     requested_algo_count: int = 16,
 ) -> list[structs.ConvolutionBwdFilterAlgoPerf]:
-    """Calls cudnnGetConvolutionBackwardFilterAlgorithm_v7, which cuDNN has deprecated.
+    """Calls cudnnGetConvolutionBackwardFilterAlgorithm_v7, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     src_desc: an open TensorDescriptor
@@ -604,7 +606,7 @@ def get_convolution_backward_filter_workspace_size(
     grad_desc: descriptors.FilterDescriptor,
     algo: enums.ConvolutionBwdFilterAlgo,
 ) -> int:
-    """Calls cudnnGetConvolutionBackwardFilterWorkspaceSize, which cuDNN has deprecated.
+    """Calls cudnnGetConvolutionBackwardFilterWorkspaceSize, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     x_desc: an open TensorDescriptor
@@ -631,7 +633,7 @@ def convolution_backward_filter(
     dw_desc: descriptors.FilterDescriptor,
     dw: _types.DevicePointer,
 ) -> None:
-    """Calls cudnnConvolutionBackwardFilter, which cuDNN has deprecated.
+    """Calls cudnnConvolutionBackwardFilter, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     alpha: a number, passed as a double if x_desc is of doubles, else as a float
@@ -657,7 +659,7 @@ def convolution_backward_bias(
     db_desc: descriptors.TensorDescriptor,
     db: _types.DevicePointer,
 ) -> None:
-    """Calls cudnnConvolutionBackwardBias, which cuDNN has deprecated.
+    """Calls cudnnConvolutionBackwardBias, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     alpha: a number, passed as a double if dy_desc is of doubles, else as a float
@@ -671,7 +673,7 @@ def convolution_backward_bias(
 def make_fused_ops_plan(
     handle: descriptors.Handle, plan: descriptors.FusedOpsPlan, const_pack: descriptors.FusedOpsConstParamPack
 ) -> int:
-    """Calls cudnnMakeFusedOpsPlan, which cuDNN has deprecated.
+    """Calls cudnnMakeFusedOpsPlan, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     plan: an open FusedOpsPlan
@@ -683,7 +685,7 @@ def make_fused_ops_plan(
 def fused_ops_execute(
     handle: descriptors.Handle, plan: descriptors.FusedOpsPlan, var_pack: descriptors.FusedOpsVariantParamPack
 ) -> None:
-    """Calls cudnnFusedOpsExecute, which cuDNN has deprecated.
+    """Calls cudnnFusedOpsExecute, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     plan: an open FusedOpsPlan

@@ -2,16 +2,18 @@
 """The functions of cudnn_cnn.h."""
 
 from cudnn_cy._core cimport marshal
+from cudnn_cy._wrapping cimport handles as _handles, tensors as _tensors
 
-from . cimport _handles, _structs, _tensors, capi, descriptors
+from . cimport _structs, capi, descriptors
 
 from cudnn_cy._core import driver
+from cudnn_cy._wrapping import checks as _checks
 
-from . import _checks, enums, results
+from . import enums, results
 
 
 def set_convolution_math_type(conv_desc, math_type):
-    """Calls cudnnSetConvolutionMathType, which cuDNN has deprecated.
+    """Calls cudnnSetConvolutionMathType, which cuDNN has deprecated. In every cuDNN 9.
 
     conv_desc: an open ConvolutionDescriptor
     math_type: cudnnMathType_t
@@ -28,7 +30,7 @@ def set_convolution_math_type(conv_desc, math_type):
 
 
 def get_convolution_math_type(conv_desc):
-    """Calls cudnnGetConvolutionMathType, which cuDNN has deprecated.
+    """Calls cudnnGetConvolutionMathType, which cuDNN has deprecated. In every cuDNN 9.
 
     conv_desc: an open ConvolutionDescriptor
 
@@ -45,7 +47,7 @@ def get_convolution_math_type(conv_desc):
 
 
 def set_convolution_group_count(conv_desc, group_count):
-    """Calls cudnnSetConvolutionGroupCount, which cuDNN has deprecated.
+    """Calls cudnnSetConvolutionGroupCount, which cuDNN has deprecated. In every cuDNN 9.
 
     conv_desc: an open ConvolutionDescriptor
     group_count: int
@@ -60,7 +62,7 @@ def set_convolution_group_count(conv_desc, group_count):
 
 
 def get_convolution_group_count(conv_desc):
-    """Calls cudnnGetConvolutionGroupCount, which cuDNN has deprecated.
+    """Calls cudnnGetConvolutionGroupCount, which cuDNN has deprecated. In every cuDNN 9.
 
     conv_desc: an open ConvolutionDescriptor
 
@@ -77,7 +79,7 @@ def get_convolution_group_count(conv_desc):
 
 
 def set_convolution_reorder_type(conv_desc, reorder_type):
-    """Calls cudnnSetConvolutionReorderType, which cuDNN has deprecated.
+    """Calls cudnnSetConvolutionReorderType, which cuDNN has deprecated. In every cuDNN 9.
 
     conv_desc: an open ConvolutionDescriptor
     reorder_type: cudnnReorderType_t
@@ -96,7 +98,7 @@ def set_convolution_reorder_type(conv_desc, reorder_type):
 
 
 def get_convolution_reorder_type(conv_desc):
-    """Calls cudnnGetConvolutionReorderType, which cuDNN has deprecated.
+    """Calls cudnnGetConvolutionReorderType, which cuDNN has deprecated. In every cuDNN 9.
 
     conv_desc: an open ConvolutionDescriptor
 
@@ -115,7 +117,7 @@ def get_convolution_reorder_type(conv_desc):
 
 
 def set_convolution_2d_descriptor(conv_desc, pad_h, pad_w, u, v, dilation_h, dilation_w, mode, compute_type):
-    """Calls cudnnSetConvolution2dDescriptor, which cuDNN has deprecated.
+    """Calls cudnnSetConvolution2dDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     conv_desc: an open ConvolutionDescriptor
     pad_h: int
@@ -172,7 +174,7 @@ def set_convolution_2d_descriptor(conv_desc, pad_h, pad_w, u, v, dilation_h, dil
 
 
 def get_convolution_2d_descriptor(conv_desc):
-    """Calls cudnnGetConvolution2dDescriptor, which cuDNN has deprecated.
+    """Calls cudnnGetConvolution2dDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     conv_desc: an open ConvolutionDescriptor
 
@@ -216,7 +218,7 @@ def get_convolution_2d_descriptor(conv_desc):
 
 
 def set_convolution_nd_descriptor(conv_desc, pad_a, filter_stride_a, dilation_a, mode, compute_type):
-    """Calls cudnnSetConvolutionNdDescriptor, which cuDNN has deprecated.
+    """Calls cudnnSetConvolutionNdDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     conv_desc: an open ConvolutionDescriptor
     pad_a: a host sequence
@@ -270,7 +272,7 @@ def set_convolution_nd_descriptor(conv_desc, pad_a, filter_stride_a, dilation_a,
 
 
 def get_convolution_nd_descriptor(conv_desc):
-    """Calls cudnnGetConvolutionNdDescriptor, which cuDNN has deprecated.
+    """Calls cudnnGetConvolutionNdDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     conv_desc: an open ConvolutionDescriptor
 
@@ -308,7 +310,7 @@ def get_convolution_nd_descriptor(conv_desc):
 
 
 def get_convolution_2d_forward_output_dim(conv_desc, input_tensor_desc, filter_desc):
-    """Calls cudnnGetConvolution2dForwardOutputDim, which cuDNN has deprecated.
+    """Calls cudnnGetConvolution2dForwardOutputDim, which cuDNN has deprecated. In every cuDNN 9.
 
     conv_desc: an open ConvolutionDescriptor
     input_tensor_desc: an open TensorDescriptor
@@ -349,7 +351,7 @@ def get_convolution_2d_forward_output_dim(conv_desc, input_tensor_desc, filter_d
 
 
 def get_convolution_nd_forward_output_dim(conv_desc, input_tensor_desc, filter_desc):
-    """Calls cudnnGetConvolutionNdForwardOutputDim, which cuDNN has deprecated.
+    """Calls cudnnGetConvolutionNdForwardOutputDim, which cuDNN has deprecated. In every cuDNN 9.
 
     conv_desc: an open ConvolutionDescriptor
     input_tensor_desc: an open TensorDescriptor
@@ -381,7 +383,7 @@ def get_convolution_nd_forward_output_dim(conv_desc, input_tensor_desc, filter_d
 
 
 def get_convolution_forward_algorithm_max_count(handle):
-    """Calls cudnnGetConvolutionForwardAlgorithmMaxCount, which cuDNN has deprecated.
+    """Calls cudnnGetConvolutionForwardAlgorithmMaxCount, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
 
@@ -398,7 +400,7 @@ def get_convolution_forward_algorithm_max_count(handle):
 
 
 def get_convolution_forward_algorithm_v7(handle, src_desc, filter_desc, conv_desc, dest_desc, requested_algo_count=16):
-    """Calls cudnnGetConvolutionForwardAlgorithm_v7, which cuDNN has deprecated.
+    """Calls cudnnGetConvolutionForwardAlgorithm_v7, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     src_desc: an open TensorDescriptor
@@ -451,7 +453,7 @@ def get_convolution_forward_algorithm_v7(handle, src_desc, filter_desc, conv_des
 
 
 def find_convolution_forward_algorithm(handle, x_desc, w_desc, conv_desc, y_desc, requested_algo_count=16):
-    """Calls cudnnFindConvolutionForwardAlgorithm, which cuDNN has deprecated.
+    """Calls cudnnFindConvolutionForwardAlgorithm, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     x_desc: an open TensorDescriptor
@@ -506,7 +508,7 @@ def find_convolution_forward_algorithm(handle, x_desc, w_desc, conv_desc, y_desc
 def find_convolution_forward_algorithm_ex(
     handle, x_desc, x, w_desc, w, conv_desc, y_desc, y, requested_algo_count, work_space, work_space_size_in_bytes
 ):
-    """Calls cudnnFindConvolutionForwardAlgorithmEx, which cuDNN has deprecated.
+    """Calls cudnnFindConvolutionForwardAlgorithmEx, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     x_desc: an open TensorDescriptor
@@ -578,7 +580,7 @@ def find_convolution_forward_algorithm_ex(
 
 
 def im2col(handle, x_desc, x, w_desc, conv_desc, col_buffer):
-    """Calls cudnnIm2Col, which cuDNN has deprecated.
+    """Calls cudnnIm2Col, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     x_desc: an open TensorDescriptor
@@ -616,7 +618,7 @@ def im2col(handle, x_desc, x, w_desc, conv_desc, col_buffer):
 def reorder_filter_and_bias(
     handle, filter_desc, reorder_type, filter_data, reordered_filter_data, reorder_bias, bias_data, reordered_bias_data
 ):
-    """Calls cudnnReorderFilterAndBias, which cuDNN has deprecated.
+    """Calls cudnnReorderFilterAndBias, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     filter_desc: an open FilterDescriptor
@@ -671,7 +673,7 @@ def reorder_filter_and_bias(
 
 
 def get_convolution_forward_workspace_size(handle, x_desc, w_desc, conv_desc, y_desc, algo):
-    """Calls cudnnGetConvolutionForwardWorkspaceSize, which cuDNN has deprecated.
+    """Calls cudnnGetConvolutionForwardWorkspaceSize, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     x_desc: an open TensorDescriptor
@@ -718,7 +720,7 @@ def get_convolution_forward_workspace_size(handle, x_desc, w_desc, conv_desc, y_
 def convolution_forward(
     handle, alpha, x_desc, x, w_desc, w, conv_desc, algo, work_space, work_space_size_in_bytes, beta, y_desc, y
 ):
-    """Calls cudnnConvolutionForward, which cuDNN has deprecated.
+    """Calls cudnnConvolutionForward, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     alpha: a number, passed as a double if x_desc is of doubles, else as a float
@@ -802,7 +804,7 @@ def convolution_bias_activation_forward(
     y_desc,
     y,
 ):
-    """Calls cudnnConvolutionBiasActivationForward, which cuDNN has deprecated.
+    """Calls cudnnConvolutionBiasActivationForward, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     alpha1: a number, passed as a double if x_desc is of doubles, else as a float
@@ -892,7 +894,7 @@ def convolution_bias_activation_forward(
 
 
 def get_convolution_backward_data_algorithm_max_count(handle):
-    """Calls cudnnGetConvolutionBackwardDataAlgorithmMaxCount, which cuDNN has deprecated.
+    """Calls cudnnGetConvolutionBackwardDataAlgorithmMaxCount, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
 
@@ -909,7 +911,7 @@ def get_convolution_backward_data_algorithm_max_count(handle):
 
 
 def find_convolution_backward_data_algorithm(handle, w_desc, dy_desc, conv_desc, dx_desc, requested_algo_count=16):
-    """Calls cudnnFindConvolutionBackwardDataAlgorithm, which cuDNN has deprecated.
+    """Calls cudnnFindConvolutionBackwardDataAlgorithm, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     w_desc: an open FilterDescriptor
@@ -964,7 +966,7 @@ def find_convolution_backward_data_algorithm(handle, w_desc, dy_desc, conv_desc,
 def find_convolution_backward_data_algorithm_ex(
     handle, w_desc, w, dy_desc, dy, conv_desc, dx_desc, dx, requested_algo_count, work_space, work_space_size_in_bytes
 ):
-    """Calls cudnnFindConvolutionBackwardDataAlgorithmEx, which cuDNN has deprecated.
+    """Calls cudnnFindConvolutionBackwardDataAlgorithmEx, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     w_desc: an open FilterDescriptor
@@ -1038,7 +1040,7 @@ def find_convolution_backward_data_algorithm_ex(
 def get_convolution_backward_data_algorithm_v7(
     handle, filter_desc, diff_desc, conv_desc, grad_desc, requested_algo_count=16
 ):
-    """Calls cudnnGetConvolutionBackwardDataAlgorithm_v7, which cuDNN has deprecated.
+    """Calls cudnnGetConvolutionBackwardDataAlgorithm_v7, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     filter_desc: an open FilterDescriptor
@@ -1091,7 +1093,7 @@ def get_convolution_backward_data_algorithm_v7(
 
 
 def get_convolution_backward_data_workspace_size(handle, w_desc, dy_desc, conv_desc, dx_desc, algo):
-    """Calls cudnnGetConvolutionBackwardDataWorkspaceSize, which cuDNN has deprecated.
+    """Calls cudnnGetConvolutionBackwardDataWorkspaceSize, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     w_desc: an open FilterDescriptor
@@ -1138,7 +1140,7 @@ def get_convolution_backward_data_workspace_size(handle, w_desc, dy_desc, conv_d
 def convolution_backward_data(
     handle, alpha, w_desc, w, dy_desc, dy, conv_desc, algo, work_space, work_space_size_in_bytes, beta, dx_desc, dx
 ):
-    """Calls cudnnConvolutionBackwardData, which cuDNN has deprecated.
+    """Calls cudnnConvolutionBackwardData, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     alpha: a number, passed as a double if w_desc is of doubles, else as a float
@@ -1220,7 +1222,7 @@ def get_folded_conv_backward_data_descriptors(
     grad_fold_trans_desc,
     grad_unfold_trans_desc,
 ):
-    """Calls cudnnGetFoldedConvBackwardDataDescriptors, which cuDNN has deprecated.
+    """Calls cudnnGetFoldedConvBackwardDataDescriptors, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     filter_desc: an open FilterDescriptor
@@ -1313,14 +1315,14 @@ def get_folded_conv_backward_data_descriptors(
 
 
 def cnn_version_check():
-    """Calls cudnnCnnVersionCheck."""
+    """Calls cudnnCnnVersionCheck. In every cuDNN 9."""
     with nogil:
         _result = capi.cudnnCnnVersionCheck()
     capi.check_status(_result)
 
 
 def get_convolution_backward_filter_algorithm_max_count(handle):
-    """Calls cudnnGetConvolutionBackwardFilterAlgorithmMaxCount, which cuDNN has deprecated.
+    """Calls cudnnGetConvolutionBackwardFilterAlgorithmMaxCount, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
 
@@ -1337,7 +1339,7 @@ def get_convolution_backward_filter_algorithm_max_count(handle):
 
 
 def find_convolution_backward_filter_algorithm(handle, x_desc, dy_desc, conv_desc, dw_desc, requested_algo_count=16):
-    """Calls cudnnFindConvolutionBackwardFilterAlgorithm, which cuDNN has deprecated.
+    """Calls cudnnFindConvolutionBackwardFilterAlgorithm, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     x_desc: an open TensorDescriptor
@@ -1392,7 +1394,7 @@ def find_convolution_backward_filter_algorithm(handle, x_desc, dy_desc, conv_des
 def find_convolution_backward_filter_algorithm_ex(
     handle, x_desc, x, dy_desc, y, conv_desc, dw_desc, dw, requested_algo_count, work_space, work_space_size_in_bytes
 ):
-    """Calls cudnnFindConvolutionBackwardFilterAlgorithmEx, which cuDNN has deprecated.
+    """Calls cudnnFindConvolutionBackwardFilterAlgorithmEx, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     x_desc: an open TensorDescriptor
@@ -1466,7 +1468,7 @@ def find_convolution_backward_filter_algorithm_ex(
 def get_convolution_backward_filter_algorithm_v7(
     handle, src_desc, diff_desc, conv_desc, grad_desc, requested_algo_count=16
 ):
-    """Calls cudnnGetConvolutionBackwardFilterAlgorithm_v7, which cuDNN has deprecated.
+    """Calls cudnnGetConvolutionBackwardFilterAlgorithm_v7, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     src_desc: an open TensorDescriptor
@@ -1519,7 +1521,7 @@ def get_convolution_backward_filter_algorithm_v7(
 
 
 def get_convolution_backward_filter_workspace_size(handle, x_desc, dy_desc, conv_desc, grad_desc, algo):
-    """Calls cudnnGetConvolutionBackwardFilterWorkspaceSize, which cuDNN has deprecated.
+    """Calls cudnnGetConvolutionBackwardFilterWorkspaceSize, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     x_desc: an open TensorDescriptor
@@ -1566,7 +1568,7 @@ def get_convolution_backward_filter_workspace_size(handle, x_desc, dy_desc, conv
 def convolution_backward_filter(
     handle, alpha, x_desc, x, dy_desc, dy, conv_desc, algo, work_space, work_space_size_in_bytes, beta, dw_desc, dw
 ):
-    """Calls cudnnConvolutionBackwardFilter, which cuDNN has deprecated.
+    """Calls cudnnConvolutionBackwardFilter, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     alpha: a number, passed as a double if x_desc is of doubles, else as a float
@@ -1635,7 +1637,7 @@ def convolution_backward_filter(
 
 
 def convolution_backward_bias(handle, alpha, dy_desc, dy, beta, db_desc, db):
-    """Calls cudnnConvolutionBackwardBias, which cuDNN has deprecated.
+    """Calls cudnnConvolutionBackwardBias, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     alpha: a number, passed as a double if dy_desc is of doubles, else as a float
@@ -1674,7 +1676,7 @@ def convolution_backward_bias(handle, alpha, dy_desc, dy, beta, db_desc, db):
 
 
 def make_fused_ops_plan(handle, plan, const_pack):
-    """Calls cudnnMakeFusedOpsPlan, which cuDNN has deprecated.
+    """Calls cudnnMakeFusedOpsPlan, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     plan: an open FusedOpsPlan
@@ -1701,7 +1703,7 @@ def make_fused_ops_plan(handle, plan, const_pack):
 
 
 def fused_ops_execute(handle, plan, var_pack):
-    """Calls cudnnFusedOpsExecute, which cuDNN has deprecated.
+    """Calls cudnnFusedOpsExecute, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     plan: an open FusedOpsPlan

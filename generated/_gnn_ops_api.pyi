@@ -2,7 +2,9 @@
 from collections.abc import Sequence
 from typing import SupportsInt
 
-from . import _types, descriptors, enums, results, structs
+from cudnn_cy._wrapping import type_aliases as _types
+
+from . import descriptors, enums, results, structs
 
 def gnn_agg_hg_basis_post_forward(
     stream: _types.Stream,
@@ -17,7 +19,7 @@ def gnn_agg_hg_basis_post_forward(
     concat_own: int,
     norm_by_edge_type: int,
 ) -> None:
-    """Calls cudnnGnnAggHgBasisPostForward.
+    """Calls cudnnGnnAggHgBasisPostForward. New in cuDNN 9.29.0.
 
     stream: a CUDA stream, its address, or None for the default stream
     graph: a GnnCscGraph
@@ -47,7 +49,7 @@ def gnn_agg_hg_basis_post_backward(
     concat_own: int,
     norm_by_edge_type: int,
 ) -> None:
-    """Calls cudnnGnnAggHgBasisPostBackward.
+    """Calls cudnnGnnAggHgBasisPostBackward. New in cuDNN 9.29.0.
 
     stream: a CUDA stream, its address, or None for the default stream
     graph: a GnnCscGraph
@@ -78,7 +80,7 @@ def gnn_agg_simple_forward(
     data_type: enums.DataType,
     agg_op: enums.GnnAggOp,
 ) -> None:
-    """Calls cudnnGnnAggSimpleForward.
+    """Calls cudnnGnnAggSimpleForward. New in cuDNN 9.26.0.
 
     stream: a CUDA stream, its address, or None for the default stream
     graph: a GnnCscGraph
@@ -108,7 +110,7 @@ def gnn_agg_simple_backward(
     data_type: enums.DataType,
     agg_op: enums.GnnAggOp,
 ) -> None:
-    """Calls cudnnGnnAggSimpleBackward.
+    """Calls cudnnGnnAggSimpleBackward. New in cuDNN 9.26.0.
 
     stream: a CUDA stream, its address, or None for the default stream
     graph: a GnnCscGraph
@@ -139,7 +141,7 @@ def gnn_mha_gat_forward(
     params: structs.GnnMhaParams,
     data_type: enums.DataType,
 ) -> None:
-    """Calls cudnnGnnMhaGatForward.
+    """Calls cudnnGnnMhaGatForward. New in cuDNN 9.28.0.
 
     stream: a CUDA stream, its address, or None for the default stream
     graph: a GnnCscGraph
@@ -181,7 +183,7 @@ def gnn_mha_gat_backward(
     grad_data_type: enums.DataType,
     grad_weight_type: enums.DataType,
 ) -> None:
-    """Calls cudnnGnnMhaGatBackward.
+    """Calls cudnnGnnMhaGatBackward. New in cuDNN 9.28.0.
 
     stream: a CUDA stream, its address, or None for the default stream
     graph: a GnnCscGraph
@@ -223,7 +225,7 @@ def gnn_mha_gat_v2_forward(
     params: structs.GnnMhaParams,
     data_type: enums.DataType,
 ) -> None:
-    """Calls cudnnGnnMhaGatV2Forward.
+    """Calls cudnnGnnMhaGatV2Forward. New in cuDNN 9.28.0.
 
     stream: a CUDA stream, its address, or None for the default stream
     graph: a GnnCscGraph
@@ -264,7 +266,7 @@ def gnn_mha_gat_v2_backward(
     data_type: enums.DataType,
     grad_type: enums.DataType,
 ) -> None:
-    """Calls cudnnGnnMhaGatV2Backward.
+    """Calls cudnnGnnMhaGatV2Backward. New in cuDNN 9.28.0.
 
     stream: a CUDA stream, its address, or None for the default stream
     graph: a GnnCscGraph
@@ -307,7 +309,7 @@ def gnn_mha_simple_forward(
     params: structs.GnnMhaParams,
     data_type: enums.DataType,
 ) -> None:
-    """Calls cudnnGnnMhaSimpleForward.
+    """Calls cudnnGnnMhaSimpleForward. New in cuDNN 9.29.0.
 
     stream: a CUDA stream, its address, or None for the default stream
     graph: a GnnCscGraph
@@ -352,7 +354,7 @@ def gnn_mha_simple_backward(
     data_type: enums.DataType,
     grad_type: enums.DataType,
 ) -> None:
-    """Calls cudnnGnnMhaSimpleBackward.
+    """Calls cudnnGnnMhaSimpleBackward. New in cuDNN 9.29.0.
 
     stream: a CUDA stream, its address, or None for the default stream
     graph: a GnnCscGraph

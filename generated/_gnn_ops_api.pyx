@@ -2,12 +2,14 @@
 """The functions of cudnn_gnn_ops.h."""
 
 from cudnn_cy._core cimport marshal
+from cudnn_cy._wrapping cimport handles as _handles, tensors as _tensors
 
-from . cimport _handles, _structs, _tensors, capi, descriptors
+from . cimport _structs, capi, descriptors
 
 from cudnn_cy._core import driver
+from cudnn_cy._wrapping import checks as _checks
 
-from . import _checks, enums, results
+from . import enums, results
 
 
 def gnn_agg_hg_basis_post_forward(
@@ -23,7 +25,7 @@ def gnn_agg_hg_basis_post_forward(
     concat_own,
     norm_by_edge_type,
 ):
-    """Calls cudnnGnnAggHgBasisPostForward.
+    """Calls cudnnGnnAggHgBasisPostForward. New in cuDNN 9.29.0.
 
     stream: a CUDA stream, its address, or None for the default stream
     graph: a GnnCscGraph
@@ -88,7 +90,7 @@ def gnn_agg_hg_basis_post_backward(
     concat_own,
     norm_by_edge_type,
 ):
-    """Calls cudnnGnnAggHgBasisPostBackward.
+    """Calls cudnnGnnAggHgBasisPostBackward. New in cuDNN 9.29.0.
 
     stream: a CUDA stream, its address, or None for the default stream
     graph: a GnnCscGraph
@@ -164,7 +166,7 @@ def gnn_agg_simple_forward(
     data_type,
     agg_op,
 ):
-    """Calls cudnnGnnAggSimpleForward.
+    """Calls cudnnGnnAggSimpleForward. New in cuDNN 9.26.0.
 
     stream: a CUDA stream, its address, or None for the default stream
     graph: a GnnCscGraph
@@ -235,7 +237,7 @@ def gnn_agg_simple_backward(
     data_type,
     agg_op,
 ):
-    """Calls cudnnGnnAggSimpleBackward.
+    """Calls cudnnGnnAggSimpleBackward. New in cuDNN 9.26.0.
 
     stream: a CUDA stream, its address, or None for the default stream
     graph: a GnnCscGraph
@@ -309,7 +311,7 @@ def gnn_mha_gat_forward(
     params,
     data_type,
 ):
-    """Calls cudnnGnnMhaGatForward.
+    """Calls cudnnGnnMhaGatForward. New in cuDNN 9.28.0.
 
     stream: a CUDA stream, its address, or None for the default stream
     graph: a GnnCscGraph
@@ -394,7 +396,7 @@ def gnn_mha_gat_backward(
     grad_data_type,
     grad_weight_type,
 ):
-    """Calls cudnnGnnMhaGatBackward.
+    """Calls cudnnGnnMhaGatBackward. New in cuDNN 9.28.0.
 
     stream: a CUDA stream, its address, or None for the default stream
     graph: a GnnCscGraph
@@ -519,7 +521,7 @@ def gnn_mha_gat_v2_forward(
     params,
     data_type,
 ):
-    """Calls cudnnGnnMhaGatV2Forward.
+    """Calls cudnnGnnMhaGatV2Forward. New in cuDNN 9.28.0.
 
     stream: a CUDA stream, its address, or None for the default stream
     graph: a GnnCscGraph
@@ -603,7 +605,7 @@ def gnn_mha_gat_v2_backward(
     data_type,
     grad_type,
 ):
-    """Calls cudnnGnnMhaGatV2Backward.
+    """Calls cudnnGnnMhaGatV2Backward. New in cuDNN 9.28.0.
 
     stream: a CUDA stream, its address, or None for the default stream
     graph: a GnnCscGraph
@@ -725,7 +727,7 @@ def gnn_mha_simple_forward(
     params,
     data_type,
 ):
-    """Calls cudnnGnnMhaSimpleForward.
+    """Calls cudnnGnnMhaSimpleForward. New in cuDNN 9.29.0.
 
     stream: a CUDA stream, its address, or None for the default stream
     graph: a GnnCscGraph
@@ -821,7 +823,7 @@ def gnn_mha_simple_backward(
     data_type,
     grad_type,
 ):
-    """Calls cudnnGnnMhaSimpleBackward.
+    """Calls cudnnGnnMhaSimpleBackward. New in cuDNN 9.29.0.
 
     stream: a CUDA stream, its address, or None for the default stream
     graph: a GnnCscGraph

@@ -2,28 +2,30 @@
 from collections.abc import Sequence
 from typing import SupportsInt
 
-from . import _types, descriptors, enums, results, structs
+from cudnn_cy._wrapping import type_aliases as _types
+
+from . import descriptors, enums, results, structs
 
 def get_version() -> int:
-    """Calls cudnnGetVersion.
+    """Calls cudnnGetVersion. In every cuDNN 9.
 
     Returns result.
     """
 
 def get_max_device_version() -> int:
-    """Calls cudnnGetMaxDeviceVersion.
+    """Calls cudnnGetMaxDeviceVersion. In every cuDNN 9.
 
     Returns result.
     """
 
 def get_cudart_version() -> int:
-    """Calls cudnnGetCudartVersion.
+    """Calls cudnnGetCudartVersion. In every cuDNN 9.
 
     Returns result.
     """
 
 def get_error_string(status: enums.Status) -> str:
-    """Calls cudnnGetErrorString.
+    """Calls cudnnGetErrorString. In every cuDNN 9.
 
     status: cudnnStatus_t
 
@@ -31,13 +33,13 @@ def get_error_string(status: enums.Status) -> str:
     """
 
 def get_last_error_string() -> str:
-    """Calls cudnnGetLastErrorString.
+    """Calls cudnnGetLastErrorString. In every cuDNN 9.
 
     Returns message.
     """
 
 def query_runtime_error(handle: descriptors.Handle, mode: enums.ErrQueryMode) -> enums.Status:
-    """Calls cudnnQueryRuntimeError, which cuDNN has deprecated.
+    """Calls cudnnQueryRuntimeError, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     mode: cudnnErrQueryMode_t
@@ -46,7 +48,7 @@ def query_runtime_error(handle: descriptors.Handle, mode: enums.ErrQueryMode) ->
     """
 
 def get_property(type: enums.LibraryPropertyType) -> int:
-    """Calls cudnnGetProperty.
+    """Calls cudnnGetProperty. In every cuDNN 9.
 
     type: libraryPropertyType
 
@@ -54,14 +56,14 @@ def get_property(type: enums.LibraryPropertyType) -> int:
     """
 
 def set_stream(handle: descriptors.Handle, stream_id: _types.Stream) -> None:
-    """Calls cudnnSetStream.
+    """Calls cudnnSetStream. In every cuDNN 9.
 
     handle: an open Handle
     stream_id: a CUDA stream, its address, or None for the default stream
     """
 
 def get_stream(handle: descriptors.Handle) -> int:
-    """Calls cudnnGetStream.
+    """Calls cudnnGetStream. In every cuDNN 9.
 
     handle: an open Handle
 
@@ -69,14 +71,14 @@ def get_stream(handle: descriptors.Handle) -> int:
     """
 
 def graph_version_check() -> None:
-    """Calls cudnnGraphVersionCheck."""
+    """Calls cudnnGraphVersionCheck. In every cuDNN 9."""
 
 def get_execution_plan_workspace_size(
     handle: descriptors.Handle,
     execution_plan: descriptors.BackendDescriptor,
     variant_pack: descriptors.BackendDescriptor,
 ) -> int:
-    """Calls cudnnGetExecutionPlanWorkspaceSize.
+    """Calls cudnnGetExecutionPlanWorkspaceSize. New in cuDNN 9.23.0.
 
     handle: an open Handle
     execution_plan: a finalized execution plan
@@ -90,7 +92,7 @@ def backend_execute(
     execution_plan: descriptors.BackendDescriptor,
     variant_pack: descriptors.BackendDescriptor,
 ) -> None:
-    """Calls cudnnBackendExecute.
+    """Calls cudnnBackendExecute. In every cuDNN 9.
 
     handle: an open Handle
     execution_plan: a finalized execution plan
@@ -103,7 +105,7 @@ def backend_populate_cuda_graph(
     variant_pack: descriptors.BackendDescriptor,
     graph: SupportsInt,
 ) -> None:
-    """Calls cudnnBackendPopulateCudaGraph.
+    """Calls cudnnBackendPopulateCudaGraph. New in cuDNN 9.5.0.
 
     handle: an open Handle
     execution_plan: a finalized execution plan
@@ -117,7 +119,7 @@ def backend_update_cuda_graph(
     variant_pack: descriptors.BackendDescriptor,
     graph: SupportsInt,
 ) -> None:
-    """Calls cudnnBackendUpdateCudaGraph.
+    """Calls cudnnBackendUpdateCudaGraph. New in cuDNN 9.5.0.
 
     handle: an open Handle
     execution_plan: a finalized execution plan

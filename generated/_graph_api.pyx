@@ -2,16 +2,18 @@
 """The functions of cudnn_graph.h."""
 
 from cudnn_cy._core cimport marshal
+from cudnn_cy._wrapping cimport handles as _handles, tensors as _tensors
 
-from . cimport _handles, _structs, _tensors, capi, descriptors
+from . cimport _structs, capi, descriptors
 
 from cudnn_cy._core import driver
+from cudnn_cy._wrapping import checks as _checks
 
-from . import _checks, enums, results
+from . import enums, results
 
 
 def get_version():
-    """Calls cudnnGetVersion.
+    """Calls cudnnGetVersion. In every cuDNN 9.
 
     Returns result.
     """
@@ -22,7 +24,7 @@ def get_version():
 
 
 def get_max_device_version():
-    """Calls cudnnGetMaxDeviceVersion.
+    """Calls cudnnGetMaxDeviceVersion. In every cuDNN 9.
 
     Returns result.
     """
@@ -33,7 +35,7 @@ def get_max_device_version():
 
 
 def get_cudart_version():
-    """Calls cudnnGetCudartVersion.
+    """Calls cudnnGetCudartVersion. In every cuDNN 9.
 
     Returns result.
     """
@@ -44,7 +46,7 @@ def get_cudart_version():
 
 
 def get_error_string(status):
-    """Calls cudnnGetErrorString.
+    """Calls cudnnGetErrorString. In every cuDNN 9.
 
     status: cudnnStatus_t
 
@@ -60,7 +62,7 @@ def get_error_string(status):
 
 
 def get_last_error_string():
-    """Calls cudnnGetLastErrorString.
+    """Calls cudnnGetLastErrorString. In every cuDNN 9.
 
     Returns message.
     """
@@ -73,7 +75,7 @@ def get_last_error_string():
 
 
 def query_runtime_error(handle, mode):
-    """Calls cudnnQueryRuntimeError, which cuDNN has deprecated.
+    """Calls cudnnQueryRuntimeError, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     mode: cudnnErrQueryMode_t
@@ -92,7 +94,7 @@ def query_runtime_error(handle, mode):
 
 
 def get_property(type):
-    """Calls cudnnGetProperty.
+    """Calls cudnnGetProperty. In every cuDNN 9.
 
     type: libraryPropertyType
 
@@ -109,7 +111,7 @@ def get_property(type):
 
 
 def set_stream(handle, stream_id):
-    """Calls cudnnSetStream.
+    """Calls cudnnSetStream. In every cuDNN 9.
 
     handle: an open Handle
     stream_id: a CUDA stream, its address, or None for the default stream
@@ -122,7 +124,7 @@ def set_stream(handle, stream_id):
 
 
 def get_stream(handle):
-    """Calls cudnnGetStream.
+    """Calls cudnnGetStream. In every cuDNN 9.
 
     handle: an open Handle
 
@@ -137,14 +139,14 @@ def get_stream(handle):
 
 
 def graph_version_check():
-    """Calls cudnnGraphVersionCheck."""
+    """Calls cudnnGraphVersionCheck. In every cuDNN 9."""
     with nogil:
         _result = capi.cudnnGraphVersionCheck()
     capi.check_status(_result)
 
 
 def get_execution_plan_workspace_size(handle, execution_plan, variant_pack):
-    """Calls cudnnGetExecutionPlanWorkspaceSize.
+    """Calls cudnnGetExecutionPlanWorkspaceSize. New in cuDNN 9.23.0.
 
     handle: an open Handle
     execution_plan: a finalized execution plan
@@ -176,7 +178,7 @@ def get_execution_plan_workspace_size(handle, execution_plan, variant_pack):
 
 
 def backend_execute(handle, execution_plan, variant_pack):
-    """Calls cudnnBackendExecute.
+    """Calls cudnnBackendExecute. In every cuDNN 9.
 
     handle: an open Handle
     execution_plan: a finalized execution plan
@@ -199,7 +201,7 @@ def backend_execute(handle, execution_plan, variant_pack):
 
 
 def backend_populate_cuda_graph(handle, execution_plan, variant_pack, graph):
-    """Calls cudnnBackendPopulateCudaGraph.
+    """Calls cudnnBackendPopulateCudaGraph. New in cuDNN 9.5.0.
 
     handle: an open Handle
     execution_plan: a finalized execution plan
@@ -227,7 +229,7 @@ def backend_populate_cuda_graph(handle, execution_plan, variant_pack, graph):
 
 
 def backend_update_cuda_graph(handle, execution_plan, variant_pack, graph):
-    """Calls cudnnBackendUpdateCudaGraph.
+    """Calls cudnnBackendUpdateCudaGraph. New in cuDNN 9.5.0.
 
     handle: an open Handle
     execution_plan: a finalized execution plan

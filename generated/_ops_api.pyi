@@ -2,7 +2,9 @@
 from collections.abc import Sequence
 from typing import SupportsInt
 
-from . import _types, descriptors, enums, results, structs
+from cudnn_cy._wrapping import type_aliases as _types
+
+from . import descriptors, enums, results, structs
 
 def set_tensor_4d_descriptor(
     tensor_desc: descriptors.TensorDescriptor,
@@ -13,7 +15,7 @@ def set_tensor_4d_descriptor(
     h: int,
     w: int,
 ) -> None:
-    """Calls cudnnSetTensor4dDescriptor.
+    """Calls cudnnSetTensor4dDescriptor. In every cuDNN 9.
 
     tensor_desc: an open TensorDescriptor
     format: cudnnTensorFormat_t
@@ -36,7 +38,7 @@ def set_tensor_4d_descriptor_ex(
     h_stride: int,
     w_stride: int,
 ) -> None:
-    """Calls cudnnSetTensor4dDescriptorEx.
+    """Calls cudnnSetTensor4dDescriptorEx. In every cuDNN 9.
 
     tensor_desc: an open TensorDescriptor
     data_type: cudnnDataType_t
@@ -51,7 +53,7 @@ def set_tensor_4d_descriptor_ex(
     """
 
 def get_tensor_4d_descriptor(tensor_desc: descriptors.TensorDescriptor) -> results.Tensor4dDescriptorResult:
-    """Calls cudnnGetTensor4dDescriptor.
+    """Calls cudnnGetTensor4dDescriptor. In every cuDNN 9.
 
     tensor_desc: an open TensorDescriptor
 
@@ -61,7 +63,7 @@ def get_tensor_4d_descriptor(tensor_desc: descriptors.TensorDescriptor) -> resul
 def set_tensor_nd_descriptor(
     tensor_desc: descriptors.TensorDescriptor, data_type: enums.DataType, dim_a: Sequence[int], stride_a: Sequence[int]
 ) -> None:
-    """Calls cudnnSetTensorNdDescriptor.
+    """Calls cudnnSetTensorNdDescriptor. In every cuDNN 9.
 
     tensor_desc: an open TensorDescriptor
     data_type: cudnnDataType_t
@@ -75,7 +77,7 @@ def set_tensor_nd_descriptor_ex(
     data_type: enums.DataType,
     dim_a: Sequence[int],
 ) -> None:
-    """Calls cudnnSetTensorNdDescriptorEx.
+    """Calls cudnnSetTensorNdDescriptorEx. In every cuDNN 9.
 
     tensor_desc: an open TensorDescriptor
     format: cudnnTensorFormat_t
@@ -84,7 +86,7 @@ def set_tensor_nd_descriptor_ex(
     """
 
 def get_tensor_nd_descriptor(tensor_desc: descriptors.TensorDescriptor) -> results.TensorNdDescriptorResult:
-    """Calls cudnnGetTensorNdDescriptor.
+    """Calls cudnnGetTensorNdDescriptor. In every cuDNN 9.
 
     tensor_desc: an open TensorDescriptor
 
@@ -92,7 +94,7 @@ def get_tensor_nd_descriptor(tensor_desc: descriptors.TensorDescriptor) -> resul
     """
 
 def get_tensor_size_in_bytes(tensor_desc: descriptors.TensorDescriptor) -> int:
-    """Calls cudnnGetTensorSizeInBytes.
+    """Calls cudnnGetTensorSizeInBytes. In every cuDNN 9.
 
     tensor_desc: an open TensorDescriptor
 
@@ -104,7 +106,7 @@ def init_transform_dest(
     src_desc: descriptors.TensorDescriptor,
     dest_desc: descriptors.TensorDescriptor,
 ) -> int:
-    """Calls cudnnInitTransformDest, which cuDNN has deprecated.
+    """Calls cudnnInitTransformDest, which cuDNN has deprecated. In every cuDNN 9.
 
     transform_desc: an open TensorTransformDescriptor
     src_desc: an open TensorDescriptor
@@ -121,7 +123,7 @@ def set_tensor_transform_descriptor(
     fold_a: Sequence[int],
     direction: enums.FoldingDirection,
 ) -> None:
-    """Calls cudnnSetTensorTransformDescriptor, which cuDNN has deprecated.
+    """Calls cudnnSetTensorTransformDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     transform_desc: an open TensorTransformDescriptor
     dest_format: cudnnTensorFormat_t
@@ -134,7 +136,7 @@ def set_tensor_transform_descriptor(
 def get_tensor_transform_descriptor(
     transform_desc: descriptors.TensorTransformDescriptor, nb_dims_requested: int
 ) -> results.TensorTransformDescriptorResult:
-    """Calls cudnnGetTensorTransformDescriptor, which cuDNN has deprecated.
+    """Calls cudnnGetTensorTransformDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     transform_desc: an open TensorTransformDescriptor
     nb_dims_requested: uint32_t
@@ -151,7 +153,7 @@ def transform_tensor(
     y_desc: descriptors.TensorDescriptor,
     y: _types.DevicePointer,
 ) -> None:
-    """Calls cudnnTransformTensor, which cuDNN has deprecated.
+    """Calls cudnnTransformTensor, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     alpha: a number, passed as a double if x_desc or y_desc is of doubles, else as a float
@@ -172,7 +174,7 @@ def transform_tensor_ex(
     dest_desc: descriptors.TensorDescriptor,
     dest_data: _types.DevicePointer,
 ) -> None:
-    """Calls cudnnTransformTensorEx, which cuDNN has deprecated.
+    """Calls cudnnTransformTensorEx, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     trans_desc: an open TensorTransformDescriptor
@@ -193,7 +195,7 @@ def add_tensor(
     c_desc: descriptors.TensorDescriptor,
     c: _types.DevicePointer,
 ) -> None:
-    """Calls cudnnAddTensor, which cuDNN has deprecated.
+    """Calls cudnnAddTensor, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     alpha: a number, passed as a double if a_desc is of doubles, else as a float
@@ -210,7 +212,7 @@ def set_op_tensor_descriptor(
     op_tensor_comp_type: enums.DataType,
     op_tensor_nan_opt: enums.NanPropagation,
 ) -> None:
-    """Calls cudnnSetOpTensorDescriptor, which cuDNN has deprecated.
+    """Calls cudnnSetOpTensorDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     op_tensor_desc: an open OpTensorDescriptor
     op_tensor_op: cudnnOpTensorOp_t
@@ -219,7 +221,7 @@ def set_op_tensor_descriptor(
     """
 
 def get_op_tensor_descriptor(op_tensor_desc: descriptors.OpTensorDescriptor) -> results.OpTensorDescriptorResult:
-    """Calls cudnnGetOpTensorDescriptor, which cuDNN has deprecated.
+    """Calls cudnnGetOpTensorDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     op_tensor_desc: an open OpTensorDescriptor
 
@@ -239,7 +241,7 @@ def op_tensor(
     c_desc: descriptors.TensorDescriptor,
     c: _types.DevicePointer,
 ) -> None:
-    """Calls cudnnOpTensor, which cuDNN has deprecated.
+    """Calls cudnnOpTensor, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     op_tensor_desc: an open OpTensorDescriptor
@@ -262,7 +264,7 @@ def set_reduce_tensor_descriptor(
     reduce_tensor_indices: enums.ReduceTensorIndices,
     reduce_tensor_indices_type: enums.IndicesType,
 ) -> None:
-    """Calls cudnnSetReduceTensorDescriptor, which cuDNN has deprecated.
+    """Calls cudnnSetReduceTensorDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     reduce_tensor_desc: an open ReduceTensorDescriptor
     reduce_tensor_op: cudnnReduceTensorOp_t
@@ -275,7 +277,7 @@ def set_reduce_tensor_descriptor(
 def get_reduce_tensor_descriptor(
     reduce_tensor_desc: descriptors.ReduceTensorDescriptor
 ) -> results.ReduceTensorDescriptorResult:
-    """Calls cudnnGetReduceTensorDescriptor, which cuDNN has deprecated.
+    """Calls cudnnGetReduceTensorDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     reduce_tensor_desc: an open ReduceTensorDescriptor
 
@@ -289,7 +291,7 @@ def get_reduction_indices_size(
     a_desc: descriptors.TensorDescriptor,
     c_desc: descriptors.TensorDescriptor,
 ) -> int:
-    """Calls cudnnGetReductionIndicesSize, which cuDNN has deprecated.
+    """Calls cudnnGetReductionIndicesSize, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     reduce_tensor_desc: an open ReduceTensorDescriptor
@@ -305,7 +307,7 @@ def get_reduction_workspace_size(
     a_desc: descriptors.TensorDescriptor,
     c_desc: descriptors.TensorDescriptor,
 ) -> int:
-    """Calls cudnnGetReductionWorkspaceSize, which cuDNN has deprecated.
+    """Calls cudnnGetReductionWorkspaceSize, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     reduce_tensor_desc: an open ReduceTensorDescriptor
@@ -329,7 +331,7 @@ def reduce_tensor(
     c_desc: descriptors.TensorDescriptor,
     c: _types.DevicePointer,
 ) -> None:
-    """Calls cudnnReduceTensor, which cuDNN has deprecated.
+    """Calls cudnnReduceTensor, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     reduce_tensor_desc: an open ReduceTensorDescriptor
@@ -348,7 +350,7 @@ def reduce_tensor(
 def set_tensor(
     handle: descriptors.Handle, y_desc: descriptors.TensorDescriptor, y: _types.DevicePointer, value_ptr: float
 ) -> None:
-    """Calls cudnnSetTensor.
+    """Calls cudnnSetTensor. In every cuDNN 9.
 
     handle: an open Handle
     y_desc: an open TensorDescriptor
@@ -359,7 +361,7 @@ def set_tensor(
 def scale_tensor(
     handle: descriptors.Handle, y_desc: descriptors.TensorDescriptor, y: _types.DevicePointer, alpha: float
 ) -> None:
-    """Calls cudnnScaleTensor, which cuDNN has deprecated.
+    """Calls cudnnScaleTensor, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     y_desc: an open TensorDescriptor
@@ -376,7 +378,7 @@ def set_filter_4d_descriptor(
     h: int,
     w: int,
 ) -> None:
-    """Calls cudnnSetFilter4dDescriptor, which cuDNN has deprecated.
+    """Calls cudnnSetFilter4dDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     filter_desc: an open FilterDescriptor
     data_type: cudnnDataType_t
@@ -388,7 +390,7 @@ def set_filter_4d_descriptor(
     """
 
 def get_filter_4d_descriptor(filter_desc: descriptors.FilterDescriptor) -> results.Filter4dDescriptorResult:
-    """Calls cudnnGetFilter4dDescriptor, which cuDNN has deprecated.
+    """Calls cudnnGetFilter4dDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     filter_desc: an open FilterDescriptor
 
@@ -401,7 +403,7 @@ def set_filter_nd_descriptor(
     format: enums.TensorFormat,
     filter_dim_a: Sequence[int],
 ) -> None:
-    """Calls cudnnSetFilterNdDescriptor, which cuDNN has deprecated.
+    """Calls cudnnSetFilterNdDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     filter_desc: an open FilterDescriptor
     data_type: cudnnDataType_t
@@ -410,7 +412,7 @@ def set_filter_nd_descriptor(
     """
 
 def get_filter_nd_descriptor(filter_desc: descriptors.FilterDescriptor) -> results.FilterNdDescriptorResult:
-    """Calls cudnnGetFilterNdDescriptor, which cuDNN has deprecated.
+    """Calls cudnnGetFilterNdDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     filter_desc: an open FilterDescriptor
 
@@ -418,7 +420,7 @@ def get_filter_nd_descriptor(filter_desc: descriptors.FilterDescriptor) -> resul
     """
 
 def get_filter_size_in_bytes(filter_desc: descriptors.FilterDescriptor) -> int:
-    """Calls cudnnGetFilterSizeInBytes, which cuDNN has deprecated.
+    """Calls cudnnGetFilterSizeInBytes, which cuDNN has deprecated. In every cuDNN 9.
 
     filter_desc: an open FilterDescriptor
 
@@ -435,7 +437,7 @@ def transform_filter(
     dest_desc: descriptors.FilterDescriptor,
     dest_data: _types.DevicePointer,
 ) -> None:
-    """Calls cudnnTransformFilter, which cuDNN has deprecated.
+    """Calls cudnnTransformFilter, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     trans_desc: an open TensorTransformDescriptor
@@ -458,7 +460,7 @@ def softmax_forward(
     y_desc: descriptors.TensorDescriptor,
     y: _types.DevicePointer,
 ) -> None:
-    """Calls cudnnSoftmaxForward.
+    """Calls cudnnSoftmaxForward. In every cuDNN 9.
 
     handle: an open Handle
     algo: cudnnSoftmaxAlgorithm_t
@@ -482,7 +484,7 @@ def set_pooling_2d_descriptor(
     vertical_stride: int,
     horizontal_stride: int,
 ) -> None:
-    """Calls cudnnSetPooling2dDescriptor, which cuDNN has deprecated.
+    """Calls cudnnSetPooling2dDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     pooling_desc: an open PoolingDescriptor
     mode: cudnnPoolingMode_t
@@ -496,7 +498,7 @@ def set_pooling_2d_descriptor(
     """
 
 def get_pooling_2d_descriptor(pooling_desc: descriptors.PoolingDescriptor) -> results.Pooling2dDescriptorResult:
-    """Calls cudnnGetPooling2dDescriptor, which cuDNN has deprecated.
+    """Calls cudnnGetPooling2dDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     pooling_desc: an open PoolingDescriptor
 
@@ -512,7 +514,7 @@ def set_pooling_nd_descriptor(
     padding_a: Sequence[int],
     stride_a: Sequence[int],
 ) -> None:
-    """Calls cudnnSetPoolingNdDescriptor, which cuDNN has deprecated.
+    """Calls cudnnSetPoolingNdDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     pooling_desc: an open PoolingDescriptor
     mode: cudnnPoolingMode_t
@@ -523,7 +525,7 @@ def set_pooling_nd_descriptor(
     """
 
 def get_pooling_nd_descriptor(pooling_desc: descriptors.PoolingDescriptor) -> results.PoolingNdDescriptorResult:
-    """Calls cudnnGetPoolingNdDescriptor, which cuDNN has deprecated.
+    """Calls cudnnGetPoolingNdDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     pooling_desc: an open PoolingDescriptor
 
@@ -533,7 +535,7 @@ def get_pooling_nd_descriptor(pooling_desc: descriptors.PoolingDescriptor) -> re
 def get_pooling_nd_forward_output_dim(
     pooling_desc: descriptors.PoolingDescriptor, input_tensor_desc: descriptors.TensorDescriptor
 ) -> tuple[int, ...]:
-    """Calls cudnnGetPoolingNdForwardOutputDim, which cuDNN has deprecated.
+    """Calls cudnnGetPoolingNdForwardOutputDim, which cuDNN has deprecated. In every cuDNN 9.
 
     pooling_desc: an open PoolingDescriptor
     input_tensor_desc: an open TensorDescriptor
@@ -544,7 +546,7 @@ def get_pooling_nd_forward_output_dim(
 def get_pooling_2d_forward_output_dim(
     pooling_desc: descriptors.PoolingDescriptor, input_tensor_desc: descriptors.TensorDescriptor
 ) -> results.Pooling2dForwardOutputDimResult:
-    """Calls cudnnGetPooling2dForwardOutputDim, which cuDNN has deprecated.
+    """Calls cudnnGetPooling2dForwardOutputDim, which cuDNN has deprecated. In every cuDNN 9.
 
     pooling_desc: an open PoolingDescriptor
     input_tensor_desc: an open TensorDescriptor
@@ -562,7 +564,7 @@ def pooling_forward(
     y_desc: descriptors.TensorDescriptor,
     y: _types.DevicePointer,
 ) -> None:
-    """Calls cudnnPoolingForward, which cuDNN has deprecated.
+    """Calls cudnnPoolingForward, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     pooling_desc: an open PoolingDescriptor
@@ -580,7 +582,7 @@ def set_activation_descriptor(
     relu_nan_opt: enums.NanPropagation,
     coef: float,
 ) -> None:
-    """Calls cudnnSetActivationDescriptor, which cuDNN has deprecated.
+    """Calls cudnnSetActivationDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     activation_desc: an open ActivationDescriptor
     mode: cudnnActivationMode_t
@@ -589,7 +591,7 @@ def set_activation_descriptor(
     """
 
 def get_activation_descriptor(activation_desc: descriptors.ActivationDescriptor) -> results.ActivationDescriptorResult:
-    """Calls cudnnGetActivationDescriptor, which cuDNN has deprecated.
+    """Calls cudnnGetActivationDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     activation_desc: an open ActivationDescriptor
 
@@ -597,14 +599,14 @@ def get_activation_descriptor(activation_desc: descriptors.ActivationDescriptor)
     """
 
 def set_activation_descriptor_swish_beta(activation_desc: descriptors.ActivationDescriptor, swish_beta: float) -> None:
-    """Calls cudnnSetActivationDescriptorSwishBeta, which cuDNN has deprecated.
+    """Calls cudnnSetActivationDescriptorSwishBeta, which cuDNN has deprecated. In every cuDNN 9.
 
     activation_desc: an open ActivationDescriptor
     swish_beta: double
     """
 
 def get_activation_descriptor_swish_beta(activation_desc: descriptors.ActivationDescriptor) -> float:
-    """Calls cudnnGetActivationDescriptorSwishBeta, which cuDNN has deprecated.
+    """Calls cudnnGetActivationDescriptorSwishBeta, which cuDNN has deprecated. In every cuDNN 9.
 
     activation_desc: an open ActivationDescriptor
 
@@ -621,7 +623,7 @@ def activation_forward(
     y_desc: descriptors.TensorDescriptor,
     y: _types.DevicePointer,
 ) -> None:
-    """Calls cudnnActivationForward, which cuDNN has deprecated.
+    """Calls cudnnActivationForward, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     activation_desc: an open ActivationDescriptor
@@ -636,7 +638,7 @@ def activation_forward(
 def set_lrn_descriptor(
     norm_desc: descriptors.LRNDescriptor, lrn_n: int, lrn_alpha: float, lrn_beta: float, lrn_k: float
 ) -> None:
-    """Calls cudnnSetLRNDescriptor.
+    """Calls cudnnSetLRNDescriptor. In every cuDNN 9.
 
     norm_desc: an open LRNDescriptor
     lrn_n: unsigned int
@@ -646,7 +648,7 @@ def set_lrn_descriptor(
     """
 
 def get_lrn_descriptor(norm_desc: descriptors.LRNDescriptor) -> results.LRNDescriptorResult:
-    """Calls cudnnGetLRNDescriptor.
+    """Calls cudnnGetLRNDescriptor. In every cuDNN 9.
 
     norm_desc: an open LRNDescriptor
 
@@ -664,7 +666,7 @@ def lrn_cross_channel_forward(
     y_desc: descriptors.TensorDescriptor,
     y: _types.DevicePointer,
 ) -> None:
-    """Calls cudnnLRNCrossChannelForward.
+    """Calls cudnnLRNCrossChannelForward. In every cuDNN 9.
 
     handle: an open Handle
     norm_desc: an open LRNDescriptor
@@ -691,7 +693,7 @@ def divisive_normalization_forward(
     y_desc: descriptors.TensorDescriptor,
     y: _types.DevicePointer,
 ) -> None:
-    """Calls cudnnDivisiveNormalizationForward.
+    """Calls cudnnDivisiveNormalizationForward. In every cuDNN 9.
 
     handle: an open Handle
     norm_desc: an open LRNDescriptor
@@ -710,7 +712,7 @@ def divisive_normalization_forward(
 def derive_bn_tensor_descriptor(
     derived_bn_desc: descriptors.TensorDescriptor, x_desc: descriptors.TensorDescriptor, mode: enums.BatchNormMode
 ) -> None:
-    """Calls cudnnDeriveBNTensorDescriptor, which cuDNN has deprecated.
+    """Calls cudnnDeriveBNTensorDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     derived_bn_desc: an open TensorDescriptor
     x_desc: an open TensorDescriptor
@@ -733,7 +735,7 @@ def batch_normalization_forward_inference(
     estimated_variance: _types.DevicePointer,
     epsilon: float,
 ) -> None:
-    """Calls cudnnBatchNormalizationForwardInference, which cuDNN has deprecated.
+    """Calls cudnnBatchNormalizationForwardInference, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     mode: cudnnBatchNormMode_t
@@ -758,7 +760,7 @@ def derive_norm_tensor_descriptor(
     mode: enums.NormMode,
     group_cnt: int,
 ) -> None:
-    """Calls cudnnDeriveNormTensorDescriptor, which cuDNN has deprecated.
+    """Calls cudnnDeriveNormTensorDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     derived_norm_scale_bias_desc: an open TensorDescriptor
     derived_norm_mean_var_desc: an open TensorDescriptor
@@ -790,7 +792,7 @@ def normalization_forward_inference(
     epsilon: float,
     group_cnt: int,
 ) -> None:
-    """Calls cudnnNormalizationForwardInference, which cuDNN has deprecated.
+    """Calls cudnnNormalizationForwardInference, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     mode: cudnnNormMode_t
@@ -821,7 +823,7 @@ def set_spatial_transformer_nd_descriptor(
     data_type: enums.DataType,
     dim_a: Sequence[int],
 ) -> None:
-    """Calls cudnnSetSpatialTransformerNdDescriptor.
+    """Calls cudnnSetSpatialTransformerNdDescriptor. In every cuDNN 9.
 
     st_desc: an open SpatialTransformerDescriptor
     sampler_type: cudnnSamplerType_t
@@ -835,7 +837,7 @@ def spatial_tf_grid_generator_forward(
     theta: _types.DevicePointer,
     grid: _types.DevicePointer,
 ) -> None:
-    """Calls cudnnSpatialTfGridGeneratorForward.
+    """Calls cudnnSpatialTfGridGeneratorForward. In every cuDNN 9.
 
     handle: an open Handle
     st_desc: an open SpatialTransformerDescriptor
@@ -854,7 +856,7 @@ def spatial_tf_sampler_forward(
     y_desc: descriptors.TensorDescriptor,
     y: _types.DevicePointer,
 ) -> None:
-    """Calls cudnnSpatialTfSamplerForward.
+    """Calls cudnnSpatialTfSamplerForward. In every cuDNN 9.
 
     handle: an open Handle
     st_desc: an open SpatialTransformerDescriptor
@@ -868,7 +870,7 @@ def spatial_tf_sampler_forward(
     """
 
 def dropout_get_states_size(handle: descriptors.Handle) -> int:
-    """Calls cudnnDropoutGetStatesSize.
+    """Calls cudnnDropoutGetStatesSize. In every cuDNN 9.
 
     handle: an open Handle
 
@@ -876,7 +878,7 @@ def dropout_get_states_size(handle: descriptors.Handle) -> int:
     """
 
 def dropout_get_reserve_space_size(xdesc: descriptors.TensorDescriptor) -> int:
-    """Calls cudnnDropoutGetReserveSpaceSize.
+    """Calls cudnnDropoutGetReserveSpaceSize. In every cuDNN 9.
 
     xdesc: an open TensorDescriptor
 
@@ -891,7 +893,7 @@ def set_dropout_descriptor(
     state_size_in_bytes: int,
     seed: int,
 ) -> None:
-    """Calls cudnnSetDropoutDescriptor.
+    """Calls cudnnSetDropoutDescriptor. In every cuDNN 9.
 
     dropout_desc: an open DropoutDescriptor
     handle: an open Handle
@@ -909,7 +911,7 @@ def restore_dropout_descriptor(
     state_size_in_bytes: int,
     seed: int,
 ) -> None:
-    """Calls cudnnRestoreDropoutDescriptor.
+    """Calls cudnnRestoreDropoutDescriptor. In every cuDNN 9.
 
     dropout_desc: an open DropoutDescriptor
     handle: an open Handle
@@ -922,7 +924,7 @@ def restore_dropout_descriptor(
 def get_dropout_descriptor(
     dropout_desc: descriptors.DropoutDescriptor, handle: descriptors.Handle
 ) -> results.DropoutDescriptorResult:
-    """Calls cudnnGetDropoutDescriptor.
+    """Calls cudnnGetDropoutDescriptor. In every cuDNN 9.
 
     dropout_desc: an open DropoutDescriptor
     handle: an open Handle
@@ -940,7 +942,7 @@ def dropout_forward(
     reserve_space: _types.DevicePointer,
     reserve_space_size_in_bytes: int,
 ) -> None:
-    """Calls cudnnDropoutForward.
+    """Calls cudnnDropoutForward. In every cuDNN 9.
 
     handle: an open Handle
     dropout_desc: an open DropoutDescriptor
@@ -953,7 +955,7 @@ def dropout_forward(
     """
 
 def ops_version_check() -> None:
-    """Calls cudnnOpsVersionCheck."""
+    """Calls cudnnOpsVersionCheck. In every cuDNN 9."""
 
 def softmax_backward(
     handle: descriptors.Handle,
@@ -968,7 +970,7 @@ def softmax_backward(
     dx_desc: descriptors.TensorDescriptor,
     dx: _types.DevicePointer,
 ) -> None:
-    """Calls cudnnSoftmaxBackward.
+    """Calls cudnnSoftmaxBackward. In every cuDNN 9.
 
     handle: an open Handle
     algo: cudnnSoftmaxAlgorithm_t
@@ -997,7 +999,7 @@ def pooling_backward(
     dx_desc: descriptors.TensorDescriptor,
     dx: _types.DevicePointer,
 ) -> None:
-    """Calls cudnnPoolingBackward, which cuDNN has deprecated.
+    """Calls cudnnPoolingBackward, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     pooling_desc: an open PoolingDescriptor
@@ -1027,7 +1029,7 @@ def activation_backward(
     dx_desc: descriptors.TensorDescriptor,
     dx: _types.DevicePointer,
 ) -> None:
-    """Calls cudnnActivationBackward, which cuDNN has deprecated.
+    """Calls cudnnActivationBackward, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     activation_desc: an open ActivationDescriptor
@@ -1058,7 +1060,7 @@ def lrn_cross_channel_backward(
     dx_desc: descriptors.TensorDescriptor,
     dx: _types.DevicePointer,
 ) -> None:
-    """Calls cudnnLRNCrossChannelBackward.
+    """Calls cudnnLRNCrossChannelBackward. In every cuDNN 9.
 
     handle: an open Handle
     norm_desc: an open LRNDescriptor
@@ -1091,7 +1093,7 @@ def divisive_normalization_backward(
     dx: _types.DevicePointer,
     d_means: _types.DevicePointer,
 ) -> None:
-    """Calls cudnnDivisiveNormalizationBackward.
+    """Calls cudnnDivisiveNormalizationBackward. In every cuDNN 9.
 
     handle: an open Handle
     norm_desc: an open LRNDescriptor
@@ -1119,7 +1121,7 @@ def get_batch_normalization_forward_training_ex_workspace_size(
     bn_scale_bias_mean_var_desc: descriptors.TensorDescriptor,
     activation_desc: descriptors.ActivationDescriptor | None,
 ) -> int:
-    """Calls cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize, which cuDNN has deprecated.
+    """Calls cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     mode: cudnnBatchNormMode_t
@@ -1145,7 +1147,7 @@ def get_batch_normalization_backward_ex_workspace_size(
     d_bn_scale_bias_desc: descriptors.TensorDescriptor,
     activation_desc: descriptors.ActivationDescriptor | None,
 ) -> int:
-    """Calls cudnnGetBatchNormalizationBackwardExWorkspaceSize, which cuDNN has deprecated.
+    """Calls cudnnGetBatchNormalizationBackwardExWorkspaceSize, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     mode: cudnnBatchNormMode_t
@@ -1168,7 +1170,7 @@ def get_batch_normalization_training_ex_reserve_space_size(
     activation_desc: descriptors.ActivationDescriptor | None,
     x_desc: descriptors.TensorDescriptor,
 ) -> int:
-    """Calls cudnnGetBatchNormalizationTrainingExReserveSpaceSize, which cuDNN has deprecated.
+    """Calls cudnnGetBatchNormalizationTrainingExReserveSpaceSize, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     mode: cudnnBatchNormMode_t
@@ -1198,7 +1200,7 @@ def batch_normalization_forward_training(
     result_save_mean: _types.DevicePointer,
     result_save_inv_variance: _types.DevicePointer,
 ) -> None:
-    """Calls cudnnBatchNormalizationForwardTraining, which cuDNN has deprecated.
+    """Calls cudnnBatchNormalizationForwardTraining, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     mode: cudnnBatchNormMode_t
@@ -1246,7 +1248,7 @@ def batch_normalization_forward_training_ex(
     reserve_space: _types.DevicePointer,
     reserve_space_size_in_bytes: int,
 ) -> None:
-    """Calls cudnnBatchNormalizationForwardTrainingEx, which cuDNN has deprecated.
+    """Calls cudnnBatchNormalizationForwardTrainingEx, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     mode: cudnnBatchNormMode_t
@@ -1296,7 +1298,7 @@ def batch_normalization_backward(
     saved_mean: _types.DevicePointer,
     saved_inv_variance: _types.DevicePointer,
 ) -> None:
-    """Calls cudnnBatchNormalizationBackward, which cuDNN has deprecated.
+    """Calls cudnnBatchNormalizationBackward, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     mode: cudnnBatchNormMode_t
@@ -1351,7 +1353,7 @@ def batch_normalization_backward_ex(
     reserve_space: _types.DevicePointer,
     reserve_space_size_in_bytes: int,
 ) -> None:
-    """Calls cudnnBatchNormalizationBackwardEx, which cuDNN has deprecated.
+    """Calls cudnnBatchNormalizationBackwardEx, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     mode: cudnnBatchNormMode_t
@@ -1398,7 +1400,7 @@ def get_normalization_forward_training_workspace_size(
     norm_mean_var_desc: descriptors.TensorDescriptor,
     group_cnt: int,
 ) -> int:
-    """Calls cudnnGetNormalizationForwardTrainingWorkspaceSize, which cuDNN has deprecated.
+    """Calls cudnnGetNormalizationForwardTrainingWorkspaceSize, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     mode: cudnnNormMode_t
@@ -1430,7 +1432,7 @@ def get_normalization_backward_workspace_size(
     norm_mean_var_desc: descriptors.TensorDescriptor,
     group_cnt: int,
 ) -> int:
-    """Calls cudnnGetNormalizationBackwardWorkspaceSize, which cuDNN has deprecated.
+    """Calls cudnnGetNormalizationBackwardWorkspaceSize, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     mode: cudnnNormMode_t
@@ -1458,7 +1460,7 @@ def get_normalization_training_reserve_space_size(
     x_desc: descriptors.TensorDescriptor,
     group_cnt: int,
 ) -> int:
-    """Calls cudnnGetNormalizationTrainingReserveSpaceSize, which cuDNN has deprecated.
+    """Calls cudnnGetNormalizationTrainingReserveSpaceSize, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     mode: cudnnNormMode_t
@@ -1501,7 +1503,7 @@ def normalization_forward_training(
     reserve_space_size_in_bytes: int,
     group_cnt: int,
 ) -> None:
-    """Calls cudnnNormalizationForwardTraining, which cuDNN has deprecated.
+    """Calls cudnnNormalizationForwardTraining, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     mode: cudnnNormMode_t
@@ -1568,7 +1570,7 @@ def normalization_backward(
     reserve_space_size_in_bytes: int,
     group_cnt: int,
 ) -> None:
-    """Calls cudnnNormalizationBackward, which cuDNN has deprecated.
+    """Calls cudnnNormalizationBackward, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     mode: cudnnNormMode_t
@@ -1611,7 +1613,7 @@ def spatial_tf_grid_generator_backward(
     dgrid: _types.DevicePointer,
     dtheta: _types.DevicePointer,
 ) -> None:
-    """Calls cudnnSpatialTfGridGeneratorBackward.
+    """Calls cudnnSpatialTfGridGeneratorBackward. In every cuDNN 9.
 
     handle: an open Handle
     st_desc: an open SpatialTransformerDescriptor
@@ -1635,7 +1637,7 @@ def spatial_tf_sampler_backward(
     beta_dgrid: float,
     dgrid: _types.DevicePointer,
 ) -> None:
-    """Calls cudnnSpatialTfSamplerBackward.
+    """Calls cudnnSpatialTfSamplerBackward. In every cuDNN 9.
 
     handle: an open Handle
     st_desc: an open SpatialTransformerDescriptor
@@ -1663,7 +1665,7 @@ def dropout_backward(
     reserve_space: _types.DevicePointer,
     reserve_space_size_in_bytes: int,
 ) -> None:
-    """Calls cudnnDropoutBackward.
+    """Calls cudnnDropoutBackward. In every cuDNN 9.
 
     handle: an open Handle
     dropout_desc: an open DropoutDescriptor

@@ -2,16 +2,18 @@
 """The functions of cudnn_ops.h."""
 
 from cudnn_cy._core cimport marshal
+from cudnn_cy._wrapping cimport handles as _handles, tensors as _tensors
 
-from . cimport _handles, _structs, _tensors, capi, descriptors
+from . cimport _structs, capi, descriptors
 
 from cudnn_cy._core import driver
+from cudnn_cy._wrapping import checks as _checks
 
-from . import _checks, enums, results
+from . import enums, results
 
 
 def set_tensor_4d_descriptor(tensor_desc, format, data_type, n, c, h, w):
-    """Calls cudnnSetTensor4dDescriptor.
+    """Calls cudnnSetTensor4dDescriptor. In every cuDNN 9.
 
     tensor_desc: an open TensorDescriptor
     format: cudnnTensorFormat_t
@@ -48,7 +50,7 @@ def set_tensor_4d_descriptor(tensor_desc, format, data_type, n, c, h, w):
 
 
 def set_tensor_4d_descriptor_ex(tensor_desc, data_type, n, c, h, w, n_stride, c_stride, h_stride, w_stride):
-    """Calls cudnnSetTensor4dDescriptorEx.
+    """Calls cudnnSetTensor4dDescriptorEx. In every cuDNN 9.
 
     tensor_desc: an open TensorDescriptor
     data_type: cudnnDataType_t
@@ -107,7 +109,7 @@ def set_tensor_4d_descriptor_ex(tensor_desc, data_type, n, c, h, w, n_stride, c_
 
 
 def get_tensor_4d_descriptor(tensor_desc):
-    """Calls cudnnGetTensor4dDescriptor.
+    """Calls cudnnGetTensor4dDescriptor. In every cuDNN 9.
 
     tensor_desc: an open TensorDescriptor
 
@@ -154,7 +156,7 @@ def get_tensor_4d_descriptor(tensor_desc):
 
 
 def set_tensor_nd_descriptor(tensor_desc, data_type, dim_a, stride_a):
-    """Calls cudnnSetTensorNdDescriptor.
+    """Calls cudnnSetTensorNdDescriptor. In every cuDNN 9.
 
     tensor_desc: an open TensorDescriptor
     data_type: cudnnDataType_t
@@ -189,7 +191,7 @@ def set_tensor_nd_descriptor(tensor_desc, data_type, dim_a, stride_a):
 
 
 def set_tensor_nd_descriptor_ex(tensor_desc, format, data_type, dim_a):
-    """Calls cudnnSetTensorNdDescriptorEx.
+    """Calls cudnnSetTensorNdDescriptorEx. In every cuDNN 9.
 
     tensor_desc: an open TensorDescriptor
     format: cudnnTensorFormat_t
@@ -221,7 +223,7 @@ def set_tensor_nd_descriptor_ex(tensor_desc, format, data_type, dim_a):
 
 
 def get_tensor_nd_descriptor(tensor_desc):
-    """Calls cudnnGetTensorNdDescriptor.
+    """Calls cudnnGetTensorNdDescriptor. In every cuDNN 9.
 
     tensor_desc: an open TensorDescriptor
 
@@ -251,7 +253,7 @@ def get_tensor_nd_descriptor(tensor_desc):
 
 
 def get_tensor_size_in_bytes(tensor_desc):
-    """Calls cudnnGetTensorSizeInBytes.
+    """Calls cudnnGetTensorSizeInBytes. In every cuDNN 9.
 
     tensor_desc: an open TensorDescriptor
 
@@ -268,7 +270,7 @@ def get_tensor_size_in_bytes(tensor_desc):
 
 
 def init_transform_dest(transform_desc, src_desc, dest_desc):
-    """Calls cudnnInitTransformDest, which cuDNN has deprecated.
+    """Calls cudnnInitTransformDest, which cuDNN has deprecated. In every cuDNN 9.
 
     transform_desc: an open TensorTransformDescriptor
     src_desc: an open TensorDescriptor
@@ -298,7 +300,7 @@ def init_transform_dest(transform_desc, src_desc, dest_desc):
 
 
 def set_tensor_transform_descriptor(transform_desc, dest_format, pad_before_a, pad_after_a, fold_a, direction):
-    """Calls cudnnSetTensorTransformDescriptor, which cuDNN has deprecated.
+    """Calls cudnnSetTensorTransformDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     transform_desc: an open TensorTransformDescriptor
     dest_format: cudnnTensorFormat_t
@@ -354,7 +356,7 @@ def set_tensor_transform_descriptor(transform_desc, dest_format, pad_before_a, p
 
 
 def get_tensor_transform_descriptor(transform_desc, nb_dims_requested):
-    """Calls cudnnGetTensorTransformDescriptor, which cuDNN has deprecated.
+    """Calls cudnnGetTensorTransformDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     transform_desc: an open TensorTransformDescriptor
     nb_dims_requested: uint32_t
@@ -399,7 +401,7 @@ def get_tensor_transform_descriptor(transform_desc, nb_dims_requested):
 
 
 def transform_tensor(handle, alpha, x_desc, x, beta, y_desc, y):
-    """Calls cudnnTransformTensor, which cuDNN has deprecated.
+    """Calls cudnnTransformTensor, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     alpha: a number, passed as a double if x_desc or y_desc is of doubles, else as a float
@@ -438,7 +440,7 @@ def transform_tensor(handle, alpha, x_desc, x, beta, y_desc, y):
 
 
 def transform_tensor_ex(handle, trans_desc, alpha, src_desc, src_data, beta, dest_desc, dest_data):
-    """Calls cudnnTransformTensorEx, which cuDNN has deprecated.
+    """Calls cudnnTransformTensorEx, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     trans_desc: an open TensorTransformDescriptor
@@ -485,7 +487,7 @@ def transform_tensor_ex(handle, trans_desc, alpha, src_desc, src_data, beta, des
 
 
 def add_tensor(handle, alpha, a_desc, a, beta, c_desc, c):
-    """Calls cudnnAddTensor, which cuDNN has deprecated.
+    """Calls cudnnAddTensor, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     alpha: a number, passed as a double if a_desc is of doubles, else as a float
@@ -516,7 +518,7 @@ def add_tensor(handle, alpha, a_desc, a, beta, c_desc, c):
 
 
 def set_op_tensor_descriptor(op_tensor_desc, op_tensor_op, op_tensor_comp_type, op_tensor_nan_opt):
-    """Calls cudnnSetOpTensorDescriptor, which cuDNN has deprecated.
+    """Calls cudnnSetOpTensorDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     op_tensor_desc: an open OpTensorDescriptor
     op_tensor_op: cudnnOpTensorOp_t
@@ -552,7 +554,7 @@ def set_op_tensor_descriptor(op_tensor_desc, op_tensor_op, op_tensor_comp_type, 
 
 
 def get_op_tensor_descriptor(op_tensor_desc):
-    """Calls cudnnGetOpTensorDescriptor, which cuDNN has deprecated.
+    """Calls cudnnGetOpTensorDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     op_tensor_desc: an open OpTensorDescriptor
 
@@ -580,7 +582,7 @@ def get_op_tensor_descriptor(op_tensor_desc):
 
 
 def op_tensor(handle, op_tensor_desc, alpha1, a_desc, a, alpha2, b_desc, b, beta, c_desc, c):
-    """Calls cudnnOpTensor, which cuDNN has deprecated.
+    """Calls cudnnOpTensor, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     op_tensor_desc: an open OpTensorDescriptor
@@ -632,7 +634,7 @@ def set_reduce_tensor_descriptor(
     reduce_tensor_indices,
     reduce_tensor_indices_type,
 ):
-    """Calls cudnnSetReduceTensorDescriptor, which cuDNN has deprecated.
+    """Calls cudnnSetReduceTensorDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     reduce_tensor_desc: an open ReduceTensorDescriptor
     reduce_tensor_op: cudnnReduceTensorOp_t
@@ -683,7 +685,7 @@ def set_reduce_tensor_descriptor(
 
 
 def get_reduce_tensor_descriptor(reduce_tensor_desc):
-    """Calls cudnnGetReduceTensorDescriptor, which cuDNN has deprecated.
+    """Calls cudnnGetReduceTensorDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     reduce_tensor_desc: an open ReduceTensorDescriptor
 
@@ -718,7 +720,7 @@ def get_reduce_tensor_descriptor(reduce_tensor_desc):
 
 
 def get_reduction_indices_size(handle, reduce_tensor_desc, a_desc, c_desc):
-    """Calls cudnnGetReductionIndicesSize, which cuDNN has deprecated.
+    """Calls cudnnGetReductionIndicesSize, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     reduce_tensor_desc: an open ReduceTensorDescriptor
@@ -751,7 +753,7 @@ def get_reduction_indices_size(handle, reduce_tensor_desc, a_desc, c_desc):
 
 
 def get_reduction_workspace_size(handle, reduce_tensor_desc, a_desc, c_desc):
-    """Calls cudnnGetReductionWorkspaceSize, which cuDNN has deprecated.
+    """Calls cudnnGetReductionWorkspaceSize, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     reduce_tensor_desc: an open ReduceTensorDescriptor
@@ -799,7 +801,7 @@ def reduce_tensor(
     c_desc,
     c,
 ):
-    """Calls cudnnReduceTensor, which cuDNN has deprecated.
+    """Calls cudnnReduceTensor, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     reduce_tensor_desc: an open ReduceTensorDescriptor
@@ -863,7 +865,7 @@ def reduce_tensor(
 
 
 def set_tensor(handle, y_desc, y, value_ptr):
-    """Calls cudnnSetTensor.
+    """Calls cudnnSetTensor. In every cuDNN 9.
 
     handle: an open Handle
     y_desc: an open TensorDescriptor
@@ -884,7 +886,7 @@ def set_tensor(handle, y_desc, y, value_ptr):
 
 
 def scale_tensor(handle, y_desc, y, alpha):
-    """Calls cudnnScaleTensor, which cuDNN has deprecated.
+    """Calls cudnnScaleTensor, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     y_desc: an open TensorDescriptor
@@ -903,7 +905,7 @@ def scale_tensor(handle, y_desc, y, alpha):
 
 
 def set_filter_4d_descriptor(filter_desc, data_type, format, k, c, h, w):
-    """Calls cudnnSetFilter4dDescriptor, which cuDNN has deprecated.
+    """Calls cudnnSetFilter4dDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     filter_desc: an open FilterDescriptor
     data_type: cudnnDataType_t
@@ -940,7 +942,7 @@ def set_filter_4d_descriptor(filter_desc, data_type, format, k, c, h, w):
 
 
 def get_filter_4d_descriptor(filter_desc):
-    """Calls cudnnGetFilter4dDescriptor, which cuDNN has deprecated.
+    """Calls cudnnGetFilter4dDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     filter_desc: an open FilterDescriptor
 
@@ -972,7 +974,7 @@ def get_filter_4d_descriptor(filter_desc):
 
 
 def set_filter_nd_descriptor(filter_desc, data_type, format, filter_dim_a):
-    """Calls cudnnSetFilterNdDescriptor, which cuDNN has deprecated.
+    """Calls cudnnSetFilterNdDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     filter_desc: an open FilterDescriptor
     data_type: cudnnDataType_t
@@ -1006,7 +1008,7 @@ def set_filter_nd_descriptor(filter_desc, data_type, format, filter_dim_a):
 
 
 def get_filter_nd_descriptor(filter_desc):
-    """Calls cudnnGetFilterNdDescriptor, which cuDNN has deprecated.
+    """Calls cudnnGetFilterNdDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     filter_desc: an open FilterDescriptor
 
@@ -1038,7 +1040,7 @@ def get_filter_nd_descriptor(filter_desc):
 
 
 def get_filter_size_in_bytes(filter_desc):
-    """Calls cudnnGetFilterSizeInBytes, which cuDNN has deprecated.
+    """Calls cudnnGetFilterSizeInBytes, which cuDNN has deprecated. In every cuDNN 9.
 
     filter_desc: an open FilterDescriptor
 
@@ -1055,7 +1057,7 @@ def get_filter_size_in_bytes(filter_desc):
 
 
 def transform_filter(handle, trans_desc, alpha, src_desc, src_data, beta, dest_desc, dest_data):
-    """Calls cudnnTransformFilter, which cuDNN has deprecated.
+    """Calls cudnnTransformFilter, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     trans_desc: an open TensorTransformDescriptor
@@ -1100,7 +1102,7 @@ def transform_filter(handle, trans_desc, alpha, src_desc, src_data, beta, dest_d
 
 
 def softmax_forward(handle, algo, mode, alpha, x_desc, x, beta, y_desc, y):
-    """Calls cudnnSoftmaxForward.
+    """Calls cudnnSoftmaxForward. In every cuDNN 9.
 
     handle: an open Handle
     algo: cudnnSoftmaxAlgorithm_t
@@ -1151,7 +1153,7 @@ def set_pooling_2d_descriptor(
     vertical_stride,
     horizontal_stride,
 ):
-    """Calls cudnnSetPooling2dDescriptor, which cuDNN has deprecated.
+    """Calls cudnnSetPooling2dDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     pooling_desc: an open PoolingDescriptor
     mode: cudnnPoolingMode_t
@@ -1216,7 +1218,7 @@ def set_pooling_2d_descriptor(
 
 
 def get_pooling_2d_descriptor(pooling_desc):
-    """Calls cudnnGetPooling2dDescriptor, which cuDNN has deprecated.
+    """Calls cudnnGetPooling2dDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     pooling_desc: an open PoolingDescriptor
 
@@ -1261,7 +1263,7 @@ def get_pooling_2d_descriptor(pooling_desc):
 
 
 def set_pooling_nd_descriptor(pooling_desc, mode, maxpooling_nan_opt, window_dim_a, padding_a, stride_a):
-    """Calls cudnnSetPoolingNdDescriptor, which cuDNN has deprecated.
+    """Calls cudnnSetPoolingNdDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     pooling_desc: an open PoolingDescriptor
     mode: cudnnPoolingMode_t
@@ -1315,7 +1317,7 @@ def set_pooling_nd_descriptor(pooling_desc, mode, maxpooling_nan_opt, window_dim
 
 
 def get_pooling_nd_descriptor(pooling_desc):
-    """Calls cudnnGetPoolingNdDescriptor, which cuDNN has deprecated.
+    """Calls cudnnGetPoolingNdDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     pooling_desc: an open PoolingDescriptor
 
@@ -1353,7 +1355,7 @@ def get_pooling_nd_descriptor(pooling_desc):
 
 
 def get_pooling_nd_forward_output_dim(pooling_desc, input_tensor_desc):
-    """Calls cudnnGetPoolingNdForwardOutputDim, which cuDNN has deprecated.
+    """Calls cudnnGetPoolingNdForwardOutputDim, which cuDNN has deprecated. In every cuDNN 9.
 
     pooling_desc: an open PoolingDescriptor
     input_tensor_desc: an open TensorDescriptor
@@ -1380,7 +1382,7 @@ def get_pooling_nd_forward_output_dim(pooling_desc, input_tensor_desc):
 
 
 def get_pooling_2d_forward_output_dim(pooling_desc, input_tensor_desc):
-    """Calls cudnnGetPooling2dForwardOutputDim, which cuDNN has deprecated.
+    """Calls cudnnGetPooling2dForwardOutputDim, which cuDNN has deprecated. In every cuDNN 9.
 
     pooling_desc: an open PoolingDescriptor
     input_tensor_desc: an open TensorDescriptor
@@ -1415,7 +1417,7 @@ def get_pooling_2d_forward_output_dim(pooling_desc, input_tensor_desc):
 
 
 def pooling_forward(handle, pooling_desc, alpha, x_desc, x, beta, y_desc, y):
-    """Calls cudnnPoolingForward, which cuDNN has deprecated.
+    """Calls cudnnPoolingForward, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     pooling_desc: an open PoolingDescriptor
@@ -1451,7 +1453,7 @@ def pooling_forward(handle, pooling_desc, alpha, x_desc, x, beta, y_desc, y):
 
 
 def set_activation_descriptor(activation_desc, mode, relu_nan_opt, coef):
-    """Calls cudnnSetActivationDescriptor, which cuDNN has deprecated.
+    """Calls cudnnSetActivationDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     activation_desc: an open ActivationDescriptor
     mode: cudnnActivationMode_t
@@ -1482,7 +1484,7 @@ def set_activation_descriptor(activation_desc, mode, relu_nan_opt, coef):
 
 
 def get_activation_descriptor(activation_desc):
-    """Calls cudnnGetActivationDescriptor, which cuDNN has deprecated.
+    """Calls cudnnGetActivationDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     activation_desc: an open ActivationDescriptor
 
@@ -1507,7 +1509,7 @@ def get_activation_descriptor(activation_desc):
 
 
 def set_activation_descriptor_swish_beta(activation_desc, swish_beta):
-    """Calls cudnnSetActivationDescriptorSwishBeta, which cuDNN has deprecated.
+    """Calls cudnnSetActivationDescriptorSwishBeta, which cuDNN has deprecated. In every cuDNN 9.
 
     activation_desc: an open ActivationDescriptor
     swish_beta: double
@@ -1524,7 +1526,7 @@ def set_activation_descriptor_swish_beta(activation_desc, swish_beta):
 
 
 def get_activation_descriptor_swish_beta(activation_desc):
-    """Calls cudnnGetActivationDescriptorSwishBeta, which cuDNN has deprecated.
+    """Calls cudnnGetActivationDescriptorSwishBeta, which cuDNN has deprecated. In every cuDNN 9.
 
     activation_desc: an open ActivationDescriptor
 
@@ -1543,7 +1545,7 @@ def get_activation_descriptor_swish_beta(activation_desc):
 
 
 def activation_forward(handle, activation_desc, alpha, x_desc, x, beta, y_desc, y):
-    """Calls cudnnActivationForward, which cuDNN has deprecated.
+    """Calls cudnnActivationForward, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     activation_desc: an open ActivationDescriptor
@@ -1583,7 +1585,7 @@ def activation_forward(handle, activation_desc, alpha, x_desc, x, beta, y_desc, 
 
 
 def set_lrn_descriptor(norm_desc, lrn_n, lrn_alpha, lrn_beta, lrn_k):
-    """Calls cudnnSetLRNDescriptor.
+    """Calls cudnnSetLRNDescriptor. In every cuDNN 9.
 
     norm_desc: an open LRNDescriptor
     lrn_n: unsigned int
@@ -1612,7 +1614,7 @@ def set_lrn_descriptor(norm_desc, lrn_n, lrn_alpha, lrn_beta, lrn_k):
 
 
 def get_lrn_descriptor(norm_desc):
-    """Calls cudnnGetLRNDescriptor.
+    """Calls cudnnGetLRNDescriptor. In every cuDNN 9.
 
     norm_desc: an open LRNDescriptor
 
@@ -1634,7 +1636,7 @@ def get_lrn_descriptor(norm_desc):
 
 
 def lrn_cross_channel_forward(handle, norm_desc, lrn_mode, alpha, x_desc, x, beta, y_desc, y):
-    """Calls cudnnLRNCrossChannelForward.
+    """Calls cudnnLRNCrossChannelForward. In every cuDNN 9.
 
     handle: an open Handle
     norm_desc: an open LRNDescriptor
@@ -1683,7 +1685,7 @@ def lrn_cross_channel_forward(handle, norm_desc, lrn_mode, alpha, x_desc, x, bet
 
 
 def divisive_normalization_forward(handle, norm_desc, mode, alpha, x_desc, x, means, temp, temp2, beta, y_desc, y):
-    """Calls cudnnDivisiveNormalizationForward.
+    """Calls cudnnDivisiveNormalizationForward. In every cuDNN 9.
 
     handle: an open Handle
     norm_desc: an open LRNDescriptor
@@ -1743,7 +1745,7 @@ def divisive_normalization_forward(handle, norm_desc, mode, alpha, x_desc, x, me
 
 
 def derive_bn_tensor_descriptor(derived_bn_desc, x_desc, mode):
-    """Calls cudnnDeriveBNTensorDescriptor, which cuDNN has deprecated.
+    """Calls cudnnDeriveBNTensorDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     derived_bn_desc: an open TensorDescriptor
     x_desc: an open TensorDescriptor
@@ -1781,7 +1783,7 @@ def batch_normalization_forward_inference(
     estimated_variance,
     epsilon,
 ):
-    """Calls cudnnBatchNormalizationForwardInference, which cuDNN has deprecated.
+    """Calls cudnnBatchNormalizationForwardInference, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     mode: cudnnBatchNormMode_t
@@ -1863,7 +1865,7 @@ def batch_normalization_forward_inference(
 
 
 def derive_norm_tensor_descriptor(derived_norm_scale_bias_desc, derived_norm_mean_var_desc, x_desc, mode, group_cnt):
-    """Calls cudnnDeriveNormTensorDescriptor, which cuDNN has deprecated.
+    """Calls cudnnDeriveNormTensorDescriptor, which cuDNN has deprecated. In every cuDNN 9.
 
     derived_norm_scale_bias_desc: an open TensorDescriptor
     derived_norm_mean_var_desc: an open TensorDescriptor
@@ -1922,7 +1924,7 @@ def normalization_forward_inference(
     epsilon,
     group_cnt,
 ):
-    """Calls cudnnNormalizationForwardInference, which cuDNN has deprecated.
+    """Calls cudnnNormalizationForwardInference, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     mode: cudnnNormMode_t
@@ -2027,7 +2029,7 @@ def normalization_forward_inference(
 
 
 def set_spatial_transformer_nd_descriptor(st_desc, sampler_type, data_type, dim_a):
-    """Calls cudnnSetSpatialTransformerNdDescriptor.
+    """Calls cudnnSetSpatialTransformerNdDescriptor. In every cuDNN 9.
 
     st_desc: an open SpatialTransformerDescriptor
     sampler_type: cudnnSamplerType_t
@@ -2071,7 +2073,7 @@ def set_spatial_transformer_nd_descriptor(st_desc, sampler_type, data_type, dim_
 
 
 def spatial_tf_grid_generator_forward(handle, st_desc, theta, grid):
-    """Calls cudnnSpatialTfGridGeneratorForward.
+    """Calls cudnnSpatialTfGridGeneratorForward. In every cuDNN 9.
 
     handle: an open Handle
     st_desc: an open SpatialTransformerDescriptor
@@ -2099,7 +2101,7 @@ def spatial_tf_grid_generator_forward(handle, st_desc, theta, grid):
 
 
 def spatial_tf_sampler_forward(handle, st_desc, alpha, x_desc, x, grid, beta, y_desc, y):
-    """Calls cudnnSpatialTfSamplerForward.
+    """Calls cudnnSpatialTfSamplerForward. In every cuDNN 9.
 
     handle: an open Handle
     st_desc: an open SpatialTransformerDescriptor
@@ -2151,7 +2153,7 @@ def spatial_tf_sampler_forward(handle, st_desc, alpha, x_desc, x, grid, beta, y_
 
 
 def dropout_get_states_size(handle):
-    """Calls cudnnDropoutGetStatesSize.
+    """Calls cudnnDropoutGetStatesSize. In every cuDNN 9.
 
     handle: an open Handle
 
@@ -2166,7 +2168,7 @@ def dropout_get_states_size(handle):
 
 
 def dropout_get_reserve_space_size(xdesc):
-    """Calls cudnnDropoutGetReserveSpaceSize.
+    """Calls cudnnDropoutGetReserveSpaceSize. In every cuDNN 9.
 
     xdesc: an open TensorDescriptor
 
@@ -2183,7 +2185,7 @@ def dropout_get_reserve_space_size(xdesc):
 
 
 def set_dropout_descriptor(dropout_desc, handle, dropout, states, state_size_in_bytes, seed):
-    """Calls cudnnSetDropoutDescriptor.
+    """Calls cudnnSetDropoutDescriptor. In every cuDNN 9.
 
     dropout_desc: an open DropoutDescriptor
     handle: an open Handle
@@ -2218,7 +2220,7 @@ def set_dropout_descriptor(dropout_desc, handle, dropout, states, state_size_in_
 
 
 def restore_dropout_descriptor(dropout_desc, handle, dropout, states, state_size_in_bytes, seed):
-    """Calls cudnnRestoreDropoutDescriptor.
+    """Calls cudnnRestoreDropoutDescriptor. In every cuDNN 9.
 
     dropout_desc: an open DropoutDescriptor
     handle: an open Handle
@@ -2253,7 +2255,7 @@ def restore_dropout_descriptor(dropout_desc, handle, dropout, states, state_size
 
 
 def get_dropout_descriptor(dropout_desc, handle):
-    """Calls cudnnGetDropoutDescriptor.
+    """Calls cudnnGetDropoutDescriptor. In every cuDNN 9.
 
     dropout_desc: an open DropoutDescriptor
     handle: an open Handle
@@ -2280,7 +2282,7 @@ def get_dropout_descriptor(dropout_desc, handle):
 
 
 def dropout_forward(handle, dropout_desc, xdesc, x, ydesc, y, reserve_space, reserve_space_size_in_bytes):
-    """Calls cudnnDropoutForward.
+    """Calls cudnnDropoutForward. In every cuDNN 9.
 
     handle: an open Handle
     dropout_desc: an open DropoutDescriptor
@@ -2320,14 +2322,14 @@ def dropout_forward(handle, dropout_desc, xdesc, x, ydesc, y, reserve_space, res
 
 
 def ops_version_check():
-    """Calls cudnnOpsVersionCheck."""
+    """Calls cudnnOpsVersionCheck. In every cuDNN 9."""
     with nogil:
         _result = capi.cudnnOpsVersionCheck()
     capi.check_status(_result)
 
 
 def softmax_backward(handle, algo, mode, alpha, y_desc, y, dy_desc, dy, beta, dx_desc, dx):
-    """Calls cudnnSoftmaxBackward.
+    """Calls cudnnSoftmaxBackward. In every cuDNN 9.
 
     handle: an open Handle
     algo: cudnnSoftmaxAlgorithm_t
@@ -2378,7 +2380,7 @@ def softmax_backward(handle, algo, mode, alpha, y_desc, y, dy_desc, dy, beta, dx
 
 
 def pooling_backward(handle, pooling_desc, alpha, y_desc, y, dy_desc, dy, x_desc, x, beta, dx_desc, dx):
-    """Calls cudnnPoolingBackward, which cuDNN has deprecated.
+    """Calls cudnnPoolingBackward, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     pooling_desc: an open PoolingDescriptor
@@ -2437,7 +2439,7 @@ def pooling_backward(handle, pooling_desc, alpha, y_desc, y, dy_desc, dy, x_desc
 
 
 def activation_backward(handle, activation_desc, alpha, y_desc, y, dy_desc, dy, x_desc, x, beta, dx_desc, dx):
-    """Calls cudnnActivationBackward, which cuDNN has deprecated.
+    """Calls cudnnActivationBackward, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     activation_desc: an open ActivationDescriptor
@@ -2497,7 +2499,7 @@ def activation_backward(handle, activation_desc, alpha, y_desc, y, dy_desc, dy, 
 def lrn_cross_channel_backward(
     handle, norm_desc, lrn_mode, alpha, y_desc, y, dy_desc, dy, x_desc, x, beta, dx_desc, dx
 ):
-    """Calls cudnnLRNCrossChannelBackward.
+    """Calls cudnnLRNCrossChannelBackward. In every cuDNN 9.
 
     handle: an open Handle
     norm_desc: an open LRNDescriptor
@@ -2564,7 +2566,7 @@ def lrn_cross_channel_backward(
 def divisive_normalization_backward(
     handle, norm_desc, mode, alpha, x_desc, x, means, dy, temp, temp2, beta, dx_dmeans_desc, dx, d_means
 ):
-    """Calls cudnnDivisiveNormalizationBackward.
+    """Calls cudnnDivisiveNormalizationBackward. In every cuDNN 9.
 
     handle: an open Handle
     norm_desc: an open LRNDescriptor
@@ -2634,7 +2636,7 @@ def divisive_normalization_backward(
 def get_batch_normalization_forward_training_ex_workspace_size(
     handle, mode, bn_ops, x_desc, z_desc, y_desc, bn_scale_bias_mean_var_desc, activation_desc
 ):
-    """Calls cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize, which cuDNN has deprecated.
+    """Calls cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     mode: cudnnBatchNormMode_t
@@ -2695,7 +2697,7 @@ def get_batch_normalization_forward_training_ex_workspace_size(
 def get_batch_normalization_backward_ex_workspace_size(
     handle, mode, bn_ops, x_desc, y_desc, dy_desc, dz_desc, dx_desc, d_bn_scale_bias_desc, activation_desc
 ):
-    """Calls cudnnGetBatchNormalizationBackwardExWorkspaceSize, which cuDNN has deprecated.
+    """Calls cudnnGetBatchNormalizationBackwardExWorkspaceSize, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     mode: cudnnBatchNormMode_t
@@ -2764,7 +2766,7 @@ def get_batch_normalization_backward_ex_workspace_size(
 
 
 def get_batch_normalization_training_ex_reserve_space_size(handle, mode, bn_ops, activation_desc, x_desc):
-    """Calls cudnnGetBatchNormalizationTrainingExReserveSpaceSize, which cuDNN has deprecated.
+    """Calls cudnnGetBatchNormalizationTrainingExReserveSpaceSize, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     mode: cudnnBatchNormMode_t
@@ -2824,7 +2826,7 @@ def batch_normalization_forward_training(
     result_save_mean,
     result_save_inv_variance,
 ):
-    """Calls cudnnBatchNormalizationForwardTraining, which cuDNN has deprecated.
+    """Calls cudnnBatchNormalizationForwardTraining, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     mode: cudnnBatchNormMode_t
@@ -2953,7 +2955,7 @@ def batch_normalization_forward_training_ex(
     reserve_space,
     reserve_space_size_in_bytes,
 ):
-    """Calls cudnnBatchNormalizationForwardTrainingEx, which cuDNN has deprecated.
+    """Calls cudnnBatchNormalizationForwardTrainingEx, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     mode: cudnnBatchNormMode_t
@@ -3124,7 +3126,7 @@ def batch_normalization_backward(
     saved_mean,
     saved_inv_variance,
 ):
-    """Calls cudnnBatchNormalizationBackward, which cuDNN has deprecated.
+    """Calls cudnnBatchNormalizationBackward, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     mode: cudnnBatchNormMode_t
@@ -3252,7 +3254,7 @@ def batch_normalization_backward_ex(
     reserve_space,
     reserve_space_size_in_bytes,
 ):
-    """Calls cudnnBatchNormalizationBackwardEx, which cuDNN has deprecated.
+    """Calls cudnnBatchNormalizationBackwardEx, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     mode: cudnnBatchNormMode_t
@@ -3418,7 +3420,7 @@ def get_normalization_forward_training_workspace_size(
     norm_mean_var_desc,
     group_cnt,
 ):
-    """Calls cudnnGetNormalizationForwardTrainingWorkspaceSize, which cuDNN has deprecated.
+    """Calls cudnnGetNormalizationForwardTrainingWorkspaceSize, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     mode: cudnnNormMode_t
@@ -3508,7 +3510,7 @@ def get_normalization_backward_workspace_size(
     norm_mean_var_desc,
     group_cnt,
 ):
-    """Calls cudnnGetNormalizationBackwardWorkspaceSize, which cuDNN has deprecated.
+    """Calls cudnnGetNormalizationBackwardWorkspaceSize, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     mode: cudnnNormMode_t
@@ -3590,7 +3592,7 @@ def get_normalization_backward_workspace_size(
 
 
 def get_normalization_training_reserve_space_size(handle, mode, norm_ops, algo, activation_desc, x_desc, group_cnt):
-    """Calls cudnnGetNormalizationTrainingReserveSpaceSize, which cuDNN has deprecated.
+    """Calls cudnnGetNormalizationTrainingReserveSpaceSize, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     mode: cudnnNormMode_t
@@ -3671,7 +3673,7 @@ def normalization_forward_training(
     reserve_space_size_in_bytes,
     group_cnt,
 ):
-    """Calls cudnnNormalizationForwardTraining, which cuDNN has deprecated.
+    """Calls cudnnNormalizationForwardTraining, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     mode: cudnnNormMode_t
@@ -3851,7 +3853,7 @@ def normalization_backward(
     reserve_space_size_in_bytes,
     group_cnt,
 ):
-    """Calls cudnnNormalizationBackward, which cuDNN has deprecated.
+    """Calls cudnnNormalizationBackward, which cuDNN has deprecated. In every cuDNN 9.
 
     handle: an open Handle
     mode: cudnnNormMode_t
@@ -4010,7 +4012,7 @@ def normalization_backward(
 
 
 def spatial_tf_grid_generator_backward(handle, st_desc, dgrid, dtheta):
-    """Calls cudnnSpatialTfGridGeneratorBackward.
+    """Calls cudnnSpatialTfGridGeneratorBackward. In every cuDNN 9.
 
     handle: an open Handle
     st_desc: an open SpatialTransformerDescriptor
@@ -4040,7 +4042,7 @@ def spatial_tf_grid_generator_backward(handle, st_desc, dgrid, dtheta):
 def spatial_tf_sampler_backward(
     handle, st_desc, alpha, x_desc, x, beta, dx_desc, dx, alpha_dgrid, dy_desc, dy, grid, beta_dgrid, dgrid
 ):
-    """Calls cudnnSpatialTfSamplerBackward.
+    """Calls cudnnSpatialTfSamplerBackward. In every cuDNN 9.
 
     handle: an open Handle
     st_desc: an open SpatialTransformerDescriptor
@@ -4116,7 +4118,7 @@ def spatial_tf_sampler_backward(
 
 
 def dropout_backward(handle, dropout_desc, dydesc, dy, dxdesc, dx, reserve_space, reserve_space_size_in_bytes):
-    """Calls cudnnDropoutBackward.
+    """Calls cudnnDropoutBackward. In every cuDNN 9.
 
     handle: an open Handle
     dropout_desc: an open DropoutDescriptor

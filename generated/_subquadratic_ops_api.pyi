@@ -2,10 +2,12 @@
 from collections.abc import Sequence
 from typing import SupportsInt
 
-from . import _types, descriptors, enums, results, structs
+from cudnn_cy._wrapping import type_aliases as _types
+
+from . import descriptors, enums, results, structs
 
 def subquadratic_ops_version_check() -> None:
-    """Calls cudnnSubquadraticOpsVersionCheck."""
+    """Calls cudnnSubquadraticOpsVersionCheck. New in cuDNN 9.22.0."""
 
 def causal_conv_1d_forward(
     stream: _types.Stream,
@@ -20,7 +22,7 @@ def causal_conv_1d_forward(
     data_type: enums.DataType,
     activation: enums.CausalConv1dActivation,
 ) -> None:
-    """Calls cudnnCausalConv1dForward.
+    """Calls cudnnCausalConv1dForward. New in cuDNN 9.22.0.
 
     stream: a CUDA stream, its address, or None for the default stream
     x: device memory, read
@@ -52,7 +54,7 @@ def causal_conv_1d_backward(
     dw_data_type: enums.DataType,
     activation: enums.CausalConv1dActivation,
 ) -> None:
-    """Calls cudnnCausalConv1dBackward.
+    """Calls cudnnCausalConv1dBackward. New in cuDNN 9.22.0.
 
     stream: a CUDA stream, its address, or None for the default stream
     x: device memory, read
@@ -84,7 +86,7 @@ def causal_conv_1d_nwh_forward(
     data_type: enums.DataType,
     activation: enums.CausalConv1dActivation,
 ) -> None:
-    """Calls cudnnCausalConv1dNwhForward.
+    """Calls cudnnCausalConv1dNwhForward. New in cuDNN 9.24.0.
 
     stream: a CUDA stream, its address, or None for the default stream
     x: device memory, read
@@ -116,7 +118,7 @@ def causal_conv_1d_nwh_backward(
     dw_data_type: enums.DataType,
     activation: enums.CausalConv1dActivation,
 ) -> None:
-    """Calls cudnnCausalConv1dNwhBackward.
+    """Calls cudnnCausalConv1dNwhBackward. New in cuDNN 9.24.0.
 
     stream: a CUDA stream, its address, or None for the default stream
     x: device memory, read
@@ -150,7 +152,7 @@ def b2b_causal_conv_1d_forward(
     kernel_size_mixer: int,
     data_type: enums.DataType,
 ) -> None:
-    """Calls cudnnB2BCausalConv1dForward.
+    """Calls cudnnB2BCausalConv1dForward. New in cuDNN 9.24.0.
 
     stream: a CUDA stream, its address, or None for the default stream
     x: device memory, read
@@ -187,7 +189,7 @@ def b2b_causal_conv_1d_backward(
     data_type: enums.DataType,
     dw_data_type: enums.DataType,
 ) -> None:
-    """Calls cudnnB2BCausalConv1dBackward.
+    """Calls cudnnB2BCausalConv1dBackward. New in cuDNN 9.24.0.
 
     stream: a CUDA stream, its address, or None for the default stream
     x: device memory, read
@@ -220,7 +222,7 @@ def fft_causal_conv_1d_forward(
     kernel_size: int,
     data_type: enums.DataType,
 ) -> None:
-    """Calls cudnnFFTCausalConv1dForward.
+    """Calls cudnnFFTCausalConv1dForward. New in cuDNN 9.26.0.
 
     stream: a CUDA stream, its address, or None for the default stream
     x: device memory, read
@@ -246,7 +248,7 @@ def fft_causal_conv_1d_backward(
     kernel_size: int,
     data_type: enums.DataType,
 ) -> None:
-    """Calls cudnnFFTCausalConv1dBackward.
+    """Calls cudnnFFTCausalConv1dBackward. New in cuDNN 9.26.0.
 
     stream: a CUDA stream, its address, or None for the default stream
     x: device memory, read
@@ -264,7 +266,7 @@ def fft_causal_conv_1d_backward(
 def long_fft_causal_conv_1d_get_buffer_sizes(
     batch: int, dim: int, seq_len: int, kernel_size: int, data_type: enums.DataType
 ) -> results.LongFFTCausalConv1dBufferSizesResult:
-    """Calls cudnnLongFFTCausalConv1dGetBufferSizes.
+    """Calls cudnnLongFFTCausalConv1dGetBufferSizes. New in cuDNN 9.26.0.
 
     batch: int
     dim: int
@@ -290,7 +292,7 @@ def long_fft_causal_conv_1d_forward(
     reserve_space: _types.DevicePointer,
     reserve_space_size_in_bytes: int,
 ) -> None:
-    """Calls cudnnLongFFTCausalConv1dForward.
+    """Calls cudnnLongFFTCausalConv1dForward. New in cuDNN 9.26.0.
 
     stream: a CUDA stream, its address, or None for the default stream
     x: device memory, read
@@ -322,7 +324,7 @@ def long_fft_causal_conv_1d_backward(
     reserve_space: _types.DevicePointer,
     reserve_space_size_in_bytes: int,
 ) -> None:
-    """Calls cudnnLongFFTCausalConv1dBackward.
+    """Calls cudnnLongFFTCausalConv1dBackward. New in cuDNN 9.26.0.
 
     stream: a CUDA stream, its address, or None for the default stream
     dy: device memory, read

@@ -2,23 +2,25 @@
 """The functions of cudnn_subquadratic_ops.h."""
 
 from cudnn_cy._core cimport marshal
+from cudnn_cy._wrapping cimport handles as _handles, tensors as _tensors
 
-from . cimport _handles, _structs, _tensors, capi, descriptors
+from . cimport _structs, capi, descriptors
 
 from cudnn_cy._core import driver
+from cudnn_cy._wrapping import checks as _checks
 
-from . import _checks, enums, results
+from . import enums, results
 
 
 def subquadratic_ops_version_check():
-    """Calls cudnnSubquadraticOpsVersionCheck."""
+    """Calls cudnnSubquadraticOpsVersionCheck. New in cuDNN 9.22.0."""
     with nogil:
         _result = capi.cudnnSubquadraticOpsVersionCheck()
     capi.check_status(_result)
 
 
 def causal_conv_1d_forward(stream, x, weight, bias, y, batch, dim, seq_len, kernel_size, data_type, activation):
-    """Calls cudnnCausalConv1dForward.
+    """Calls cudnnCausalConv1dForward. New in cuDNN 9.22.0.
 
     stream: a CUDA stream, its address, or None for the default stream
     x: device memory, read
@@ -81,7 +83,7 @@ def causal_conv_1d_backward(
     dw_data_type,
     activation,
 ):
-    """Calls cudnnCausalConv1dBackward.
+    """Calls cudnnCausalConv1dBackward. New in cuDNN 9.22.0.
 
     stream: a CUDA stream, its address, or None for the default stream
     x: device memory, read
@@ -142,7 +144,7 @@ def causal_conv_1d_backward(
 
 
 def causal_conv_1d_nwh_forward(stream, x, weight, bias, y, batch, dim, seq_len, kernel_size, data_type, activation):
-    """Calls cudnnCausalConv1dNwhForward.
+    """Calls cudnnCausalConv1dNwhForward. New in cuDNN 9.24.0.
 
     stream: a CUDA stream, its address, or None for the default stream
     x: device memory, read
@@ -205,7 +207,7 @@ def causal_conv_1d_nwh_backward(
     dw_data_type,
     activation,
 ):
-    """Calls cudnnCausalConv1dNwhBackward.
+    """Calls cudnnCausalConv1dNwhBackward. New in cuDNN 9.24.0.
 
     stream: a CUDA stream, its address, or None for the default stream
     x: device memory, read
@@ -280,7 +282,7 @@ def b2b_causal_conv_1d_forward(
     kernel_size_mixer,
     data_type,
 ):
-    """Calls cudnnB2BCausalConv1dForward.
+    """Calls cudnnB2BCausalConv1dForward. New in cuDNN 9.24.0.
 
     stream: a CUDA stream, its address, or None for the default stream
     x: device memory, read
@@ -358,7 +360,7 @@ def b2b_causal_conv_1d_backward(
     data_type,
     dw_data_type,
 ):
-    """Calls cudnnB2BCausalConv1dBackward.
+    """Calls cudnnB2BCausalConv1dBackward. New in cuDNN 9.24.0.
 
     stream: a CUDA stream, its address, or None for the default stream
     x: device memory, read
@@ -440,7 +442,7 @@ def b2b_causal_conv_1d_backward(
 
 
 def fft_causal_conv_1d_forward(stream, x, weight, y, batch, dim, seq_len, kernel_size, data_type):
-    """Calls cudnnFFTCausalConv1dForward.
+    """Calls cudnnFFTCausalConv1dForward. New in cuDNN 9.26.0.
 
     stream: a CUDA stream, its address, or None for the default stream
     x: device memory, read
@@ -471,7 +473,7 @@ def fft_causal_conv_1d_forward(stream, x, weight, y, batch, dim, seq_len, kernel
 
 
 def fft_causal_conv_1d_backward(stream, x, weight, dy, dx, dweight, batch, dim, seq_len, kernel_size, data_type):
-    """Calls cudnnFFTCausalConv1dBackward.
+    """Calls cudnnFFTCausalConv1dBackward. New in cuDNN 9.26.0.
 
     stream: a CUDA stream, its address, or None for the default stream
     x: device memory, read
@@ -516,7 +518,7 @@ def fft_causal_conv_1d_backward(stream, x, weight, dy, dx, dweight, batch, dim, 
 
 
 def long_fft_causal_conv_1d_get_buffer_sizes(batch, dim, seq_len, kernel_size, data_type):
-    """Calls cudnnLongFFTCausalConv1dGetBufferSizes.
+    """Calls cudnnLongFFTCausalConv1dGetBufferSizes. New in cuDNN 9.26.0.
 
     batch: int
     dim: int
@@ -566,7 +568,7 @@ def long_fft_causal_conv_1d_forward(
     reserve_space,
     reserve_space_size_in_bytes,
 ):
-    """Calls cudnnLongFFTCausalConv1dForward.
+    """Calls cudnnLongFFTCausalConv1dForward. New in cuDNN 9.26.0.
 
     stream: a CUDA stream, its address, or None for the default stream
     x: device memory, read
@@ -639,7 +641,7 @@ def long_fft_causal_conv_1d_backward(
     reserve_space,
     reserve_space_size_in_bytes,
 ):
-    """Calls cudnnLongFFTCausalConv1dBackward.
+    """Calls cudnnLongFFTCausalConv1dBackward. New in cuDNN 9.26.0.
 
     stream: a CUDA stream, its address, or None for the default stream
     dy: device memory, read

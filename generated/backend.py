@@ -6,7 +6,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, ClassVar, Generic, Self, TypeVar, overload
 
-from . import _attributes, _types, descriptors, enums
+from cudnn_cy._wrapping import type_aliases as _types
+from cudnn_cy._wrapping import attributes as _attributes
+
+from . import descriptors, enums
 from .structs import Fraction
 
 _T = TypeVar("_T")

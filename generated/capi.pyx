@@ -6,7 +6,7 @@ from posix.dlfcn cimport dlsym
 
 from cudnn_cy._core import loader
 
-from . import errors
+from . import _schema, errors
 
 cdef extern from *:
     """
@@ -87,6 +87,8 @@ cdef int raise_status(cudnnStatus_t status) except -1 with gil:
             last.unresolved = False
             loaded = loader.load()
             detail = f"the loaded cuDNN {loaded.version_text} ({loaded.path}) does not have this function"
+            since = _schema.FUNCTIONS_SINCE.get(function)
+            detail += f", which is new in cuDNN {since}" if since else ", which cuDNN 9.29.0 has"
     raise errors.from_status(status, function, detail)
 
 

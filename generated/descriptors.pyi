@@ -2,7 +2,9 @@
 from collections.abc import Sequence
 from typing import Any, Self, SupportsInt
 
-from . import _types, descriptors, enums, results, structs
+from cudnn_cy._wrapping import type_aliases as _types
+
+from . import descriptors, enums, results, structs
 
 class Descriptor:
     @classmethod

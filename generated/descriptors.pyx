@@ -108,21 +108,21 @@ cudnnHandle_t."""
         self._resource = resource
 
     def set_stream(self, stream_id):
-        """Calls cudnnSetStream. See set_stream."""
+        """Calls cudnnSetStream. In every cuDNN 9. See set_stream."""
         return _package.set_stream(self, stream_id)
 
     def get_stream(self):
-        """Calls cudnnGetStream. See get_stream."""
+        """Calls cudnnGetStream. In every cuDNN 9. See get_stream."""
         return _package.get_stream(self)
 
 
 def create():
-    """Calls cudnnCreate. The same as Handle()."""
+    """Calls cudnnCreate. In every cuDNN 9. The same as Handle()."""
     return Handle()
 
 
 def destroy(handle):
-    """Calls cudnnDestroy. The same as close()."""
+    """Calls cudnnDestroy. In every cuDNN 9. The same as close()."""
     close_checked(handle, Handle, "destroy")
 
 
@@ -173,7 +173,7 @@ cudnnBackendDescriptor_t. The classes in `backend` derive from it and have typed
 
 
 def backend_destroy_descriptor(descriptor):
-    """Calls cudnnBackendDestroyDescriptor. The same as close()."""
+    """Calls cudnnBackendDestroyDescriptor. In every cuDNN 9. The same as close()."""
     close_checked(descriptor, BackendDescriptor, "backend_destroy_descriptor")
 
 
@@ -198,49 +198,49 @@ cudnnTensorDescriptor_t."""
         self._resource = resource
 
     def set_4d(self, format, data_type, n, c, h, w):
-        """Calls cudnnSetTensor4dDescriptor. See set_tensor_4d_descriptor."""
+        """Calls cudnnSetTensor4dDescriptor. In every cuDNN 9. See set_tensor_4d_descriptor."""
         return _package.set_tensor_4d_descriptor(self, format, data_type, n, c, h, w)
 
     def set_4d_ex(self, data_type, n, c, h, w, n_stride, c_stride, h_stride, w_stride):
-        """Calls cudnnSetTensor4dDescriptorEx. See set_tensor_4d_descriptor_ex."""
+        """Calls cudnnSetTensor4dDescriptorEx. In every cuDNN 9. See set_tensor_4d_descriptor_ex."""
         return _package.set_tensor_4d_descriptor_ex(self, data_type, n, c, h, w, n_stride, c_stride, h_stride, w_stride)
 
     def get_4d(self):
-        """Calls cudnnGetTensor4dDescriptor. See get_tensor_4d_descriptor."""
+        """Calls cudnnGetTensor4dDescriptor. In every cuDNN 9. See get_tensor_4d_descriptor."""
         return _package.get_tensor_4d_descriptor(self)
 
     def set_nd(self, data_type, dim_a, stride_a):
-        """Calls cudnnSetTensorNdDescriptor. See set_tensor_nd_descriptor."""
+        """Calls cudnnSetTensorNdDescriptor. In every cuDNN 9. See set_tensor_nd_descriptor."""
         return _package.set_tensor_nd_descriptor(self, data_type, dim_a, stride_a)
 
     def set_nd_ex(self, format, data_type, dim_a):
-        """Calls cudnnSetTensorNdDescriptorEx. See set_tensor_nd_descriptor_ex."""
+        """Calls cudnnSetTensorNdDescriptorEx. In every cuDNN 9. See set_tensor_nd_descriptor_ex."""
         return _package.set_tensor_nd_descriptor_ex(self, format, data_type, dim_a)
 
     def get_nd(self):
-        """Calls cudnnGetTensorNdDescriptor. See get_tensor_nd_descriptor."""
+        """Calls cudnnGetTensorNdDescriptor. In every cuDNN 9. See get_tensor_nd_descriptor."""
         return _package.get_tensor_nd_descriptor(self)
 
     def get_size_in_bytes(self):
-        """Calls cudnnGetTensorSizeInBytes. See get_tensor_size_in_bytes."""
+        """Calls cudnnGetTensorSizeInBytes. In every cuDNN 9. See get_tensor_size_in_bytes."""
         return _package.get_tensor_size_in_bytes(self)
 
     def derive_bn(self, x_desc, mode):
-        """Calls cudnnDeriveBNTensorDescriptor, which cuDNN has deprecated. See derive_bn_tensor_descriptor."""
+        """Calls cudnnDeriveBNTensorDescriptor, which cuDNN has deprecated. In every cuDNN 9. See derive_bn_tensor_descriptor."""
         return _package.derive_bn_tensor_descriptor(self, x_desc, mode)
 
     def derive_norm(self, derived_norm_mean_var_desc, x_desc, mode, group_cnt):
-        """Calls cudnnDeriveNormTensorDescriptor, which cuDNN has deprecated. See derive_norm_tensor_descriptor."""
+        """Calls cudnnDeriveNormTensorDescriptor, which cuDNN has deprecated. In every cuDNN 9. See derive_norm_tensor_descriptor."""
         return _package.derive_norm_tensor_descriptor(self, derived_norm_mean_var_desc, x_desc, mode, group_cnt)
 
 
 def create_tensor_descriptor():
-    """Calls cudnnCreateTensorDescriptor. The same as TensorDescriptor()."""
+    """Calls cudnnCreateTensorDescriptor. In every cuDNN 9. The same as TensorDescriptor()."""
     return TensorDescriptor()
 
 
 def destroy_tensor_descriptor(tensor_desc):
-    """Calls cudnnDestroyTensorDescriptor. The same as close()."""
+    """Calls cudnnDestroyTensorDescriptor. In every cuDNN 9. The same as close()."""
     close_checked(tensor_desc, TensorDescriptor, "destroy_tensor_descriptor")
 
 
@@ -275,7 +275,7 @@ cudnnPoolingDescriptor_t, which cuDNN has deprecated."""
         vertical_stride,
         horizontal_stride,
     ):
-        """Calls cudnnSetPooling2dDescriptor, which cuDNN has deprecated. See set_pooling_2d_descriptor."""
+        """Calls cudnnSetPooling2dDescriptor, which cuDNN has deprecated. In every cuDNN 9. See set_pooling_2d_descriptor."""
         return _package.set_pooling_2d_descriptor(
             self,
             mode,
@@ -289,33 +289,33 @@ cudnnPoolingDescriptor_t, which cuDNN has deprecated."""
         )
 
     def get_2d(self):
-        """Calls cudnnGetPooling2dDescriptor, which cuDNN has deprecated. See get_pooling_2d_descriptor."""
+        """Calls cudnnGetPooling2dDescriptor, which cuDNN has deprecated. In every cuDNN 9. See get_pooling_2d_descriptor."""
         return _package.get_pooling_2d_descriptor(self)
 
     def set_nd(self, mode, maxpooling_nan_opt, window_dim_a, padding_a, stride_a):
-        """Calls cudnnSetPoolingNdDescriptor, which cuDNN has deprecated. See set_pooling_nd_descriptor."""
+        """Calls cudnnSetPoolingNdDescriptor, which cuDNN has deprecated. In every cuDNN 9. See set_pooling_nd_descriptor."""
         return _package.set_pooling_nd_descriptor(self, mode, maxpooling_nan_opt, window_dim_a, padding_a, stride_a)
 
     def get_nd(self):
-        """Calls cudnnGetPoolingNdDescriptor, which cuDNN has deprecated. See get_pooling_nd_descriptor."""
+        """Calls cudnnGetPoolingNdDescriptor, which cuDNN has deprecated. In every cuDNN 9. See get_pooling_nd_descriptor."""
         return _package.get_pooling_nd_descriptor(self)
 
     def get_nd_forward_output_dim(self, input_tensor_desc):
-        """Calls cudnnGetPoolingNdForwardOutputDim, which cuDNN has deprecated. See get_pooling_nd_forward_output_dim."""
+        """Calls cudnnGetPoolingNdForwardOutputDim, which cuDNN has deprecated. In every cuDNN 9. See get_pooling_nd_forward_output_dim."""
         return _package.get_pooling_nd_forward_output_dim(self, input_tensor_desc)
 
     def get_2d_forward_output_dim(self, input_tensor_desc):
-        """Calls cudnnGetPooling2dForwardOutputDim, which cuDNN has deprecated. See get_pooling_2d_forward_output_dim."""
+        """Calls cudnnGetPooling2dForwardOutputDim, which cuDNN has deprecated. In every cuDNN 9. See get_pooling_2d_forward_output_dim."""
         return _package.get_pooling_2d_forward_output_dim(self, input_tensor_desc)
 
 
 def create_pooling_descriptor():
-    """Calls cudnnCreatePoolingDescriptor, which cuDNN has deprecated. The same as PoolingDescriptor()."""
+    """Calls cudnnCreatePoolingDescriptor, which cuDNN has deprecated. In every cuDNN 9. The same as PoolingDescriptor()."""
     return PoolingDescriptor()
 
 
 def destroy_pooling_descriptor(pooling_desc):
-    """Calls cudnnDestroyPoolingDescriptor, which cuDNN has deprecated. The same as close()."""
+    """Calls cudnnDestroyPoolingDescriptor, which cuDNN has deprecated. In every cuDNN 9. The same as close()."""
     close_checked(pooling_desc, PoolingDescriptor, "destroy_pooling_descriptor")
 
 
@@ -340,33 +340,33 @@ cudnnFilterDescriptor_t, which cuDNN has deprecated."""
         self._resource = resource
 
     def set_4d(self, data_type, format, k, c, h, w):
-        """Calls cudnnSetFilter4dDescriptor, which cuDNN has deprecated. See set_filter_4d_descriptor."""
+        """Calls cudnnSetFilter4dDescriptor, which cuDNN has deprecated. In every cuDNN 9. See set_filter_4d_descriptor."""
         return _package.set_filter_4d_descriptor(self, data_type, format, k, c, h, w)
 
     def get_4d(self):
-        """Calls cudnnGetFilter4dDescriptor, which cuDNN has deprecated. See get_filter_4d_descriptor."""
+        """Calls cudnnGetFilter4dDescriptor, which cuDNN has deprecated. In every cuDNN 9. See get_filter_4d_descriptor."""
         return _package.get_filter_4d_descriptor(self)
 
     def set_nd(self, data_type, format, filter_dim_a):
-        """Calls cudnnSetFilterNdDescriptor, which cuDNN has deprecated. See set_filter_nd_descriptor."""
+        """Calls cudnnSetFilterNdDescriptor, which cuDNN has deprecated. In every cuDNN 9. See set_filter_nd_descriptor."""
         return _package.set_filter_nd_descriptor(self, data_type, format, filter_dim_a)
 
     def get_nd(self):
-        """Calls cudnnGetFilterNdDescriptor, which cuDNN has deprecated. See get_filter_nd_descriptor."""
+        """Calls cudnnGetFilterNdDescriptor, which cuDNN has deprecated. In every cuDNN 9. See get_filter_nd_descriptor."""
         return _package.get_filter_nd_descriptor(self)
 
     def get_size_in_bytes(self):
-        """Calls cudnnGetFilterSizeInBytes, which cuDNN has deprecated. See get_filter_size_in_bytes."""
+        """Calls cudnnGetFilterSizeInBytes, which cuDNN has deprecated. In every cuDNN 9. See get_filter_size_in_bytes."""
         return _package.get_filter_size_in_bytes(self)
 
 
 def create_filter_descriptor():
-    """Calls cudnnCreateFilterDescriptor, which cuDNN has deprecated. The same as FilterDescriptor()."""
+    """Calls cudnnCreateFilterDescriptor, which cuDNN has deprecated. In every cuDNN 9. The same as FilterDescriptor()."""
     return FilterDescriptor()
 
 
 def destroy_filter_descriptor(filter_desc):
-    """Calls cudnnDestroyFilterDescriptor, which cuDNN has deprecated. The same as close()."""
+    """Calls cudnnDestroyFilterDescriptor, which cuDNN has deprecated. In every cuDNN 9. The same as close()."""
     close_checked(filter_desc, FilterDescriptor, "destroy_filter_descriptor")
 
 
@@ -391,21 +391,21 @@ cudnnLRNDescriptor_t."""
         self._resource = resource
 
     def set(self, lrn_n, lrn_alpha, lrn_beta, lrn_k):
-        """Calls cudnnSetLRNDescriptor. See set_lrn_descriptor."""
+        """Calls cudnnSetLRNDescriptor. In every cuDNN 9. See set_lrn_descriptor."""
         return _package.set_lrn_descriptor(self, lrn_n, lrn_alpha, lrn_beta, lrn_k)
 
     def get(self):
-        """Calls cudnnGetLRNDescriptor. See get_lrn_descriptor."""
+        """Calls cudnnGetLRNDescriptor. In every cuDNN 9. See get_lrn_descriptor."""
         return _package.get_lrn_descriptor(self)
 
 
 def create_lrn_descriptor():
-    """Calls cudnnCreateLRNDescriptor. The same as LRNDescriptor()."""
+    """Calls cudnnCreateLRNDescriptor. In every cuDNN 9. The same as LRNDescriptor()."""
     return LRNDescriptor()
 
 
 def destroy_lrn_descriptor(lrn_desc):
-    """Calls cudnnDestroyLRNDescriptor. The same as close()."""
+    """Calls cudnnDestroyLRNDescriptor. In every cuDNN 9. The same as close()."""
     close_checked(lrn_desc, LRNDescriptor, "destroy_lrn_descriptor")
 
 
@@ -434,29 +434,29 @@ cudnnActivationDescriptor_t, which cuDNN has deprecated."""
         self._resource = resource
 
     def set(self, mode, relu_nan_opt, coef):
-        """Calls cudnnSetActivationDescriptor, which cuDNN has deprecated. See set_activation_descriptor."""
+        """Calls cudnnSetActivationDescriptor, which cuDNN has deprecated. In every cuDNN 9. See set_activation_descriptor."""
         return _package.set_activation_descriptor(self, mode, relu_nan_opt, coef)
 
     def get(self):
-        """Calls cudnnGetActivationDescriptor, which cuDNN has deprecated. See get_activation_descriptor."""
+        """Calls cudnnGetActivationDescriptor, which cuDNN has deprecated. In every cuDNN 9. See get_activation_descriptor."""
         return _package.get_activation_descriptor(self)
 
     def set_swish_beta(self, swish_beta):
-        """Calls cudnnSetActivationDescriptorSwishBeta, which cuDNN has deprecated. See set_activation_descriptor_swish_beta."""
+        """Calls cudnnSetActivationDescriptorSwishBeta, which cuDNN has deprecated. In every cuDNN 9. See set_activation_descriptor_swish_beta."""
         return _package.set_activation_descriptor_swish_beta(self, swish_beta)
 
     def get_swish_beta(self):
-        """Calls cudnnGetActivationDescriptorSwishBeta, which cuDNN has deprecated. See get_activation_descriptor_swish_beta."""
+        """Calls cudnnGetActivationDescriptorSwishBeta, which cuDNN has deprecated. In every cuDNN 9. See get_activation_descriptor_swish_beta."""
         return _package.get_activation_descriptor_swish_beta(self)
 
 
 def create_activation_descriptor():
-    """Calls cudnnCreateActivationDescriptor, which cuDNN has deprecated. The same as ActivationDescriptor()."""
+    """Calls cudnnCreateActivationDescriptor, which cuDNN has deprecated. In every cuDNN 9. The same as ActivationDescriptor()."""
     return ActivationDescriptor()
 
 
 def destroy_activation_descriptor(activation_desc):
-    """Calls cudnnDestroyActivationDescriptor, which cuDNN has deprecated. The same as close()."""
+    """Calls cudnnDestroyActivationDescriptor, which cuDNN has deprecated. In every cuDNN 9. The same as close()."""
     close_checked(activation_desc, ActivationDescriptor, "destroy_activation_descriptor")
 
 
@@ -478,17 +478,17 @@ cudnnSpatialTransformerDescriptor_t."""
         self._resource = resource
 
     def set_nd(self, sampler_type, data_type, dim_a):
-        """Calls cudnnSetSpatialTransformerNdDescriptor. See set_spatial_transformer_nd_descriptor."""
+        """Calls cudnnSetSpatialTransformerNdDescriptor. In every cuDNN 9. See set_spatial_transformer_nd_descriptor."""
         return _package.set_spatial_transformer_nd_descriptor(self, sampler_type, data_type, dim_a)
 
 
 def create_spatial_transformer_descriptor():
-    """Calls cudnnCreateSpatialTransformerDescriptor. The same as SpatialTransformerDescriptor()."""
+    """Calls cudnnCreateSpatialTransformerDescriptor. In every cuDNN 9. The same as SpatialTransformerDescriptor()."""
     return SpatialTransformerDescriptor()
 
 
 def destroy_spatial_transformer_descriptor(st_desc):
-    """Calls cudnnDestroySpatialTransformerDescriptor. The same as close()."""
+    """Calls cudnnDestroySpatialTransformerDescriptor. In every cuDNN 9. The same as close()."""
     close_checked(st_desc, SpatialTransformerDescriptor, "destroy_spatial_transformer_descriptor")
 
 
@@ -517,21 +517,21 @@ cudnnOpTensorDescriptor_t, which cuDNN has deprecated."""
         self._resource = resource
 
     def set(self, op_tensor_op, op_tensor_comp_type, op_tensor_nan_opt):
-        """Calls cudnnSetOpTensorDescriptor, which cuDNN has deprecated. See set_op_tensor_descriptor."""
+        """Calls cudnnSetOpTensorDescriptor, which cuDNN has deprecated. In every cuDNN 9. See set_op_tensor_descriptor."""
         return _package.set_op_tensor_descriptor(self, op_tensor_op, op_tensor_comp_type, op_tensor_nan_opt)
 
     def get(self):
-        """Calls cudnnGetOpTensorDescriptor, which cuDNN has deprecated. See get_op_tensor_descriptor."""
+        """Calls cudnnGetOpTensorDescriptor, which cuDNN has deprecated. In every cuDNN 9. See get_op_tensor_descriptor."""
         return _package.get_op_tensor_descriptor(self)
 
 
 def create_op_tensor_descriptor():
-    """Calls cudnnCreateOpTensorDescriptor, which cuDNN has deprecated. The same as OpTensorDescriptor()."""
+    """Calls cudnnCreateOpTensorDescriptor, which cuDNN has deprecated. In every cuDNN 9. The same as OpTensorDescriptor()."""
     return OpTensorDescriptor()
 
 
 def destroy_op_tensor_descriptor(op_tensor_desc):
-    """Calls cudnnDestroyOpTensorDescriptor, which cuDNN has deprecated. The same as close()."""
+    """Calls cudnnDestroyOpTensorDescriptor, which cuDNN has deprecated. In every cuDNN 9. The same as close()."""
     close_checked(op_tensor_desc, OpTensorDescriptor, "destroy_op_tensor_descriptor")
 
 
@@ -574,7 +574,7 @@ cudnnReduceTensorDescriptor_t, which cuDNN has deprecated."""
         reduce_tensor_indices,
         reduce_tensor_indices_type,
     ):
-        """Calls cudnnSetReduceTensorDescriptor, which cuDNN has deprecated. See set_reduce_tensor_descriptor."""
+        """Calls cudnnSetReduceTensorDescriptor, which cuDNN has deprecated. In every cuDNN 9. See set_reduce_tensor_descriptor."""
         return _package.set_reduce_tensor_descriptor(
             self,
             reduce_tensor_op,
@@ -585,17 +585,17 @@ cudnnReduceTensorDescriptor_t, which cuDNN has deprecated."""
         )
 
     def get(self):
-        """Calls cudnnGetReduceTensorDescriptor, which cuDNN has deprecated. See get_reduce_tensor_descriptor."""
+        """Calls cudnnGetReduceTensorDescriptor, which cuDNN has deprecated. In every cuDNN 9. See get_reduce_tensor_descriptor."""
         return _package.get_reduce_tensor_descriptor(self)
 
 
 def create_reduce_tensor_descriptor():
-    """Calls cudnnCreateReduceTensorDescriptor, which cuDNN has deprecated. The same as ReduceTensorDescriptor()."""
+    """Calls cudnnCreateReduceTensorDescriptor, which cuDNN has deprecated. In every cuDNN 9. The same as ReduceTensorDescriptor()."""
     return ReduceTensorDescriptor()
 
 
 def destroy_reduce_tensor_descriptor(reduce_tensor_desc):
-    """Calls cudnnDestroyReduceTensorDescriptor, which cuDNN has deprecated. The same as close()."""
+    """Calls cudnnDestroyReduceTensorDescriptor, which cuDNN has deprecated. In every cuDNN 9. The same as close()."""
     close_checked(reduce_tensor_desc, ReduceTensorDescriptor, "destroy_reduce_tensor_descriptor")
 
 
@@ -620,45 +620,45 @@ cudnnCTCLossDescriptor_t."""
         self._resource = resource
 
     def set(self, comp_type):
-        """Calls cudnnSetCTCLossDescriptor, which cuDNN has deprecated. See set_ctc_loss_descriptor."""
+        """Calls cudnnSetCTCLossDescriptor, which cuDNN has deprecated. In every cuDNN 9. See set_ctc_loss_descriptor."""
         return _package.set_ctc_loss_descriptor(self, comp_type)
 
     def set_ex(self, comp_type, norm_mode, grad_mode):
-        """Calls cudnnSetCTCLossDescriptorEx, which cuDNN has deprecated. See set_ctc_loss_descriptor_ex."""
+        """Calls cudnnSetCTCLossDescriptorEx, which cuDNN has deprecated. In every cuDNN 9. See set_ctc_loss_descriptor_ex."""
         return _package.set_ctc_loss_descriptor_ex(self, comp_type, norm_mode, grad_mode)
 
     def set_v8(self, comp_type, norm_mode, grad_mode, max_label_length):
-        """Calls cudnnSetCTCLossDescriptor_v8, which cuDNN has deprecated. See set_ctc_loss_descriptor_v8."""
+        """Calls cudnnSetCTCLossDescriptor_v8, which cuDNN has deprecated. In every cuDNN 9. See set_ctc_loss_descriptor_v8."""
         return _package.set_ctc_loss_descriptor_v8(self, comp_type, norm_mode, grad_mode, max_label_length)
 
     def set_v9(self, comp_type, norm_mode, ctc_grad_mode, max_label_length):
-        """Calls cudnnSetCTCLossDescriptor_v9. See set_ctc_loss_descriptor_v9."""
+        """Calls cudnnSetCTCLossDescriptor_v9. In every cuDNN 9. See set_ctc_loss_descriptor_v9."""
         return _package.set_ctc_loss_descriptor_v9(self, comp_type, norm_mode, ctc_grad_mode, max_label_length)
 
     def get(self):
-        """Calls cudnnGetCTCLossDescriptor, which cuDNN has deprecated. See get_ctc_loss_descriptor."""
+        """Calls cudnnGetCTCLossDescriptor, which cuDNN has deprecated. In every cuDNN 9. See get_ctc_loss_descriptor."""
         return _package.get_ctc_loss_descriptor(self)
 
     def get_ex(self):
-        """Calls cudnnGetCTCLossDescriptorEx, which cuDNN has deprecated. See get_ctc_loss_descriptor_ex."""
+        """Calls cudnnGetCTCLossDescriptorEx, which cuDNN has deprecated. In every cuDNN 9. See get_ctc_loss_descriptor_ex."""
         return _package.get_ctc_loss_descriptor_ex(self)
 
     def get_v8(self):
-        """Calls cudnnGetCTCLossDescriptor_v8, which cuDNN has deprecated. See get_ctc_loss_descriptor_v8."""
+        """Calls cudnnGetCTCLossDescriptor_v8, which cuDNN has deprecated. In every cuDNN 9. See get_ctc_loss_descriptor_v8."""
         return _package.get_ctc_loss_descriptor_v8(self)
 
     def get_v9(self):
-        """Calls cudnnGetCTCLossDescriptor_v9. See get_ctc_loss_descriptor_v9."""
+        """Calls cudnnGetCTCLossDescriptor_v9. In every cuDNN 9. See get_ctc_loss_descriptor_v9."""
         return _package.get_ctc_loss_descriptor_v9(self)
 
 
 def create_ctc_loss_descriptor():
-    """Calls cudnnCreateCTCLossDescriptor. The same as CTCLossDescriptor()."""
+    """Calls cudnnCreateCTCLossDescriptor. In every cuDNN 9. The same as CTCLossDescriptor()."""
     return CTCLossDescriptor()
 
 
 def destroy_ctc_loss_descriptor(ctc_loss_desc):
-    """Calls cudnnDestroyCTCLossDescriptor. The same as close()."""
+    """Calls cudnnDestroyCTCLossDescriptor. In every cuDNN 9. The same as close()."""
     close_checked(ctc_loss_desc, CTCLossDescriptor, "destroy_ctc_loss_descriptor")
 
 
@@ -680,21 +680,21 @@ cudnnTensorTransformDescriptor_t, which cuDNN has deprecated."""
         self._resource = resource
 
     def set(self, dest_format, pad_before_a, pad_after_a, fold_a, direction):
-        """Calls cudnnSetTensorTransformDescriptor, which cuDNN has deprecated. See set_tensor_transform_descriptor."""
+        """Calls cudnnSetTensorTransformDescriptor, which cuDNN has deprecated. In every cuDNN 9. See set_tensor_transform_descriptor."""
         return _package.set_tensor_transform_descriptor(self, dest_format, pad_before_a, pad_after_a, fold_a, direction)
 
     def get(self, nb_dims_requested):
-        """Calls cudnnGetTensorTransformDescriptor, which cuDNN has deprecated. See get_tensor_transform_descriptor."""
+        """Calls cudnnGetTensorTransformDescriptor, which cuDNN has deprecated. In every cuDNN 9. See get_tensor_transform_descriptor."""
         return _package.get_tensor_transform_descriptor(self, nb_dims_requested)
 
 
 def create_tensor_transform_descriptor():
-    """Calls cudnnCreateTensorTransformDescriptor, which cuDNN has deprecated. The same as TensorTransformDescriptor()."""
+    """Calls cudnnCreateTensorTransformDescriptor, which cuDNN has deprecated. In every cuDNN 9. The same as TensorTransformDescriptor()."""
     return TensorTransformDescriptor()
 
 
 def destroy_tensor_transform_descriptor(transform_desc):
-    """Calls cudnnDestroyTensorTransformDescriptor, which cuDNN has deprecated. The same as close()."""
+    """Calls cudnnDestroyTensorTransformDescriptor, which cuDNN has deprecated. In every cuDNN 9. The same as close()."""
     close_checked(transform_desc, TensorTransformDescriptor, "destroy_tensor_transform_descriptor")
 
 
@@ -716,25 +716,25 @@ cudnnDropoutDescriptor_t."""
         self._resource = resource
 
     def set(self, handle, dropout, states, state_size_in_bytes, seed):
-        """Calls cudnnSetDropoutDescriptor. See set_dropout_descriptor."""
+        """Calls cudnnSetDropoutDescriptor. In every cuDNN 9. See set_dropout_descriptor."""
         return _package.set_dropout_descriptor(self, handle, dropout, states, state_size_in_bytes, seed)
 
     def restore(self, handle, dropout, states, state_size_in_bytes, seed):
-        """Calls cudnnRestoreDropoutDescriptor. See restore_dropout_descriptor."""
+        """Calls cudnnRestoreDropoutDescriptor. In every cuDNN 9. See restore_dropout_descriptor."""
         return _package.restore_dropout_descriptor(self, handle, dropout, states, state_size_in_bytes, seed)
 
     def get(self, handle):
-        """Calls cudnnGetDropoutDescriptor. See get_dropout_descriptor."""
+        """Calls cudnnGetDropoutDescriptor. In every cuDNN 9. See get_dropout_descriptor."""
         return _package.get_dropout_descriptor(self, handle)
 
 
 def create_dropout_descriptor():
-    """Calls cudnnCreateDropoutDescriptor. The same as DropoutDescriptor()."""
+    """Calls cudnnCreateDropoutDescriptor. In every cuDNN 9. The same as DropoutDescriptor()."""
     return DropoutDescriptor()
 
 
 def destroy_dropout_descriptor(dropout_desc):
-    """Calls cudnnDestroyDropoutDescriptor. The same as close()."""
+    """Calls cudnnDestroyDropoutDescriptor. In every cuDNN 9. The same as close()."""
     close_checked(dropout_desc, DropoutDescriptor, "destroy_dropout_descriptor")
 
 
@@ -775,7 +775,7 @@ cudnnRNNDescriptor_t."""
         dropout_desc,
         aux_flags,
     ):
-        """Calls cudnnSetRNNDescriptor_v8. See set_rnn_descriptor_v8."""
+        """Calls cudnnSetRNNDescriptor_v8. In every cuDNN 9. See set_rnn_descriptor_v8."""
         return _package.set_rnn_descriptor_v8(
             self,
             algo,
@@ -795,33 +795,33 @@ cudnnRNNDescriptor_t."""
         )
 
     def get_v8(self):
-        """Calls cudnnGetRNNDescriptor_v8. See get_rnn_descriptor_v8."""
+        """Calls cudnnGetRNNDescriptor_v8. In every cuDNN 9. See get_rnn_descriptor_v8."""
         return _package.get_rnn_descriptor_v8(self)
 
     def set_clip_v8(self, clip_mode, clip_nan_opt, lclip, rclip):
-        """Calls cudnnRNNSetClip_v8, which cuDNN has deprecated. See rnn_set_clip_v8."""
+        """Calls cudnnRNNSetClip_v8, which cuDNN has deprecated. In every cuDNN 9. See rnn_set_clip_v8."""
         return _package.rnn_set_clip_v8(self, clip_mode, clip_nan_opt, lclip, rclip)
 
     def set_clip_v9(self, clip_mode, lclip, rclip):
-        """Calls cudnnRNNSetClip_v9. See rnn_set_clip_v9."""
+        """Calls cudnnRNNSetClip_v9. In every cuDNN 9. See rnn_set_clip_v9."""
         return _package.rnn_set_clip_v9(self, clip_mode, lclip, rclip)
 
     def get_clip_v8(self):
-        """Calls cudnnRNNGetClip_v8, which cuDNN has deprecated. See rnn_get_clip_v8."""
+        """Calls cudnnRNNGetClip_v8, which cuDNN has deprecated. In every cuDNN 9. See rnn_get_clip_v8."""
         return _package.rnn_get_clip_v8(self)
 
     def get_clip_v9(self):
-        """Calls cudnnRNNGetClip_v9. See rnn_get_clip_v9."""
+        """Calls cudnnRNNGetClip_v9. In every cuDNN 9. See rnn_get_clip_v9."""
         return _package.rnn_get_clip_v9(self)
 
 
 def create_rnn_descriptor():
-    """Calls cudnnCreateRNNDescriptor. The same as RNNDescriptor()."""
+    """Calls cudnnCreateRNNDescriptor. In every cuDNN 9. The same as RNNDescriptor()."""
     return RNNDescriptor()
 
 
 def destroy_rnn_descriptor(rnn_desc):
-    """Calls cudnnDestroyRNNDescriptor. The same as close()."""
+    """Calls cudnnDestroyRNNDescriptor. In every cuDNN 9. The same as close()."""
     close_checked(rnn_desc, RNNDescriptor, "destroy_rnn_descriptor")
 
 
@@ -846,23 +846,23 @@ cudnnRNNDataDescriptor_t."""
         self._resource = resource
 
     def set(self, data_type, layout, max_seq_length, vector_size, seq_length_array, padding_fill=None):
-        """Calls cudnnSetRNNDataDescriptor. See set_rnn_data_descriptor."""
+        """Calls cudnnSetRNNDataDescriptor. In every cuDNN 9. See set_rnn_data_descriptor."""
         return _package.set_rnn_data_descriptor(
             self, data_type, layout, max_seq_length, vector_size, seq_length_array, padding_fill
         )
 
     def get(self):
-        """Calls cudnnGetRNNDataDescriptor. See get_rnn_data_descriptor."""
+        """Calls cudnnGetRNNDataDescriptor. In every cuDNN 9. See get_rnn_data_descriptor."""
         return _package.get_rnn_data_descriptor(self)
 
 
 def create_rnn_data_descriptor():
-    """Calls cudnnCreateRNNDataDescriptor. The same as RNNDataDescriptor()."""
+    """Calls cudnnCreateRNNDataDescriptor. In every cuDNN 9. The same as RNNDataDescriptor()."""
     return RNNDataDescriptor()
 
 
 def destroy_rnn_data_descriptor(rnn_data_desc):
-    """Calls cudnnDestroyRNNDataDescriptor. The same as close()."""
+    """Calls cudnnDestroyRNNDataDescriptor. In every cuDNN 9. The same as close()."""
     close_checked(rnn_data_desc, RNNDataDescriptor, "destroy_rnn_data_descriptor")
 
 
@@ -887,21 +887,21 @@ cudnnSeqDataDescriptor_t, which cuDNN has deprecated."""
         self._resource = resource
 
     def set(self, data_type, dim_a, axes, seq_length_array, padding_fill=None):
-        """Calls cudnnSetSeqDataDescriptor, which cuDNN has deprecated. See set_seq_data_descriptor."""
+        """Calls cudnnSetSeqDataDescriptor, which cuDNN has deprecated. In every cuDNN 9. See set_seq_data_descriptor."""
         return _package.set_seq_data_descriptor(self, data_type, dim_a, axes, seq_length_array, padding_fill)
 
     def get(self):
-        """Calls cudnnGetSeqDataDescriptor, which cuDNN has deprecated. See get_seq_data_descriptor."""
+        """Calls cudnnGetSeqDataDescriptor, which cuDNN has deprecated. In every cuDNN 9. See get_seq_data_descriptor."""
         return _package.get_seq_data_descriptor(self)
 
 
 def create_seq_data_descriptor():
-    """Calls cudnnCreateSeqDataDescriptor, which cuDNN has deprecated. The same as SeqDataDescriptor()."""
+    """Calls cudnnCreateSeqDataDescriptor, which cuDNN has deprecated. In every cuDNN 9. The same as SeqDataDescriptor()."""
     return SeqDataDescriptor()
 
 
 def destroy_seq_data_descriptor(seq_data_desc):
-    """Calls cudnnDestroySeqDataDescriptor, which cuDNN has deprecated. The same as close()."""
+    """Calls cudnnDestroySeqDataDescriptor, which cuDNN has deprecated. In every cuDNN 9. The same as close()."""
     close_checked(seq_data_desc, SeqDataDescriptor, "destroy_seq_data_descriptor")
 
 
@@ -947,7 +947,7 @@ cudnnAttnDescriptor_t, which cuDNN has deprecated."""
         max_batch_size,
         max_beam_size,
     ):
-        """Calls cudnnSetAttnDescriptor, which cuDNN has deprecated. See set_attn_descriptor."""
+        """Calls cudnnSetAttnDescriptor, which cuDNN has deprecated. In every cuDNN 9. See set_attn_descriptor."""
         return _package.set_attn_descriptor(
             self,
             attn_mode,
@@ -972,17 +972,17 @@ cudnnAttnDescriptor_t, which cuDNN has deprecated."""
         )
 
     def get(self):
-        """Calls cudnnGetAttnDescriptor, which cuDNN has deprecated. See get_attn_descriptor."""
+        """Calls cudnnGetAttnDescriptor, which cuDNN has deprecated. In every cuDNN 9. See get_attn_descriptor."""
         return _package.get_attn_descriptor(self)
 
 
 def create_attn_descriptor():
-    """Calls cudnnCreateAttnDescriptor, which cuDNN has deprecated. The same as AttnDescriptor()."""
+    """Calls cudnnCreateAttnDescriptor, which cuDNN has deprecated. In every cuDNN 9. The same as AttnDescriptor()."""
     return AttnDescriptor()
 
 
 def destroy_attn_descriptor(attn_desc):
-    """Calls cudnnDestroyAttnDescriptor, which cuDNN has deprecated. The same as close()."""
+    """Calls cudnnDestroyAttnDescriptor, which cuDNN has deprecated. In every cuDNN 9. The same as close()."""
     close_checked(attn_desc, AttnDescriptor, "destroy_attn_descriptor")
 
 
@@ -1007,63 +1007,63 @@ cudnnConvolutionDescriptor_t, which cuDNN has deprecated."""
         self._resource = resource
 
     def set_math_type(self, math_type):
-        """Calls cudnnSetConvolutionMathType, which cuDNN has deprecated. See set_convolution_math_type."""
+        """Calls cudnnSetConvolutionMathType, which cuDNN has deprecated. In every cuDNN 9. See set_convolution_math_type."""
         return _package.set_convolution_math_type(self, math_type)
 
     def get_math_type(self):
-        """Calls cudnnGetConvolutionMathType, which cuDNN has deprecated. See get_convolution_math_type."""
+        """Calls cudnnGetConvolutionMathType, which cuDNN has deprecated. In every cuDNN 9. See get_convolution_math_type."""
         return _package.get_convolution_math_type(self)
 
     def set_group_count(self, group_count):
-        """Calls cudnnSetConvolutionGroupCount, which cuDNN has deprecated. See set_convolution_group_count."""
+        """Calls cudnnSetConvolutionGroupCount, which cuDNN has deprecated. In every cuDNN 9. See set_convolution_group_count."""
         return _package.set_convolution_group_count(self, group_count)
 
     def get_group_count(self):
-        """Calls cudnnGetConvolutionGroupCount, which cuDNN has deprecated. See get_convolution_group_count."""
+        """Calls cudnnGetConvolutionGroupCount, which cuDNN has deprecated. In every cuDNN 9. See get_convolution_group_count."""
         return _package.get_convolution_group_count(self)
 
     def set_reorder_type(self, reorder_type):
-        """Calls cudnnSetConvolutionReorderType, which cuDNN has deprecated. See set_convolution_reorder_type."""
+        """Calls cudnnSetConvolutionReorderType, which cuDNN has deprecated. In every cuDNN 9. See set_convolution_reorder_type."""
         return _package.set_convolution_reorder_type(self, reorder_type)
 
     def get_reorder_type(self):
-        """Calls cudnnGetConvolutionReorderType, which cuDNN has deprecated. See get_convolution_reorder_type."""
+        """Calls cudnnGetConvolutionReorderType, which cuDNN has deprecated. In every cuDNN 9. See get_convolution_reorder_type."""
         return _package.get_convolution_reorder_type(self)
 
     def set_2d(self, pad_h, pad_w, u, v, dilation_h, dilation_w, mode, compute_type):
-        """Calls cudnnSetConvolution2dDescriptor, which cuDNN has deprecated. See set_convolution_2d_descriptor."""
+        """Calls cudnnSetConvolution2dDescriptor, which cuDNN has deprecated. In every cuDNN 9. See set_convolution_2d_descriptor."""
         return _package.set_convolution_2d_descriptor(
             self, pad_h, pad_w, u, v, dilation_h, dilation_w, mode, compute_type
         )
 
     def get_2d(self):
-        """Calls cudnnGetConvolution2dDescriptor, which cuDNN has deprecated. See get_convolution_2d_descriptor."""
+        """Calls cudnnGetConvolution2dDescriptor, which cuDNN has deprecated. In every cuDNN 9. See get_convolution_2d_descriptor."""
         return _package.get_convolution_2d_descriptor(self)
 
     def set_nd(self, pad_a, filter_stride_a, dilation_a, mode, compute_type):
-        """Calls cudnnSetConvolutionNdDescriptor, which cuDNN has deprecated. See set_convolution_nd_descriptor."""
+        """Calls cudnnSetConvolutionNdDescriptor, which cuDNN has deprecated. In every cuDNN 9. See set_convolution_nd_descriptor."""
         return _package.set_convolution_nd_descriptor(self, pad_a, filter_stride_a, dilation_a, mode, compute_type)
 
     def get_nd(self):
-        """Calls cudnnGetConvolutionNdDescriptor, which cuDNN has deprecated. See get_convolution_nd_descriptor."""
+        """Calls cudnnGetConvolutionNdDescriptor, which cuDNN has deprecated. In every cuDNN 9. See get_convolution_nd_descriptor."""
         return _package.get_convolution_nd_descriptor(self)
 
     def get_2d_forward_output_dim(self, input_tensor_desc, filter_desc):
-        """Calls cudnnGetConvolution2dForwardOutputDim, which cuDNN has deprecated. See get_convolution_2d_forward_output_dim."""
+        """Calls cudnnGetConvolution2dForwardOutputDim, which cuDNN has deprecated. In every cuDNN 9. See get_convolution_2d_forward_output_dim."""
         return _package.get_convolution_2d_forward_output_dim(self, input_tensor_desc, filter_desc)
 
     def get_nd_forward_output_dim(self, input_tensor_desc, filter_desc):
-        """Calls cudnnGetConvolutionNdForwardOutputDim, which cuDNN has deprecated. See get_convolution_nd_forward_output_dim."""
+        """Calls cudnnGetConvolutionNdForwardOutputDim, which cuDNN has deprecated. In every cuDNN 9. See get_convolution_nd_forward_output_dim."""
         return _package.get_convolution_nd_forward_output_dim(self, input_tensor_desc, filter_desc)
 
 
 def create_convolution_descriptor():
-    """Calls cudnnCreateConvolutionDescriptor, which cuDNN has deprecated. The same as ConvolutionDescriptor()."""
+    """Calls cudnnCreateConvolutionDescriptor, which cuDNN has deprecated. In every cuDNN 9. The same as ConvolutionDescriptor()."""
     return ConvolutionDescriptor()
 
 
 def destroy_convolution_descriptor(conv_desc):
-    """Calls cudnnDestroyConvolutionDescriptor, which cuDNN has deprecated. The same as close()."""
+    """Calls cudnnDestroyConvolutionDescriptor, which cuDNN has deprecated. In every cuDNN 9. The same as close()."""
     close_checked(conv_desc, ConvolutionDescriptor, "destroy_convolution_descriptor")
 
 
@@ -1089,12 +1089,12 @@ cudnnFusedOpsConstParamPack_t, which cuDNN has deprecated."""
 
 
 def create_fused_ops_const_param_pack(ops):
-    """Calls cudnnCreateFusedOpsConstParamPack, which cuDNN has deprecated. The same as FusedOpsConstParamPack()."""
+    """Calls cudnnCreateFusedOpsConstParamPack, which cuDNN has deprecated. In every cuDNN 9. The same as FusedOpsConstParamPack()."""
     return FusedOpsConstParamPack(ops)
 
 
 def destroy_fused_ops_const_param_pack(const_pack):
-    """Calls cudnnDestroyFusedOpsConstParamPack, which cuDNN has deprecated. The same as close()."""
+    """Calls cudnnDestroyFusedOpsConstParamPack, which cuDNN has deprecated. In every cuDNN 9. The same as close()."""
     close_checked(const_pack, FusedOpsConstParamPack, "destroy_fused_ops_const_param_pack")
 
 
@@ -1121,12 +1121,12 @@ cudnnFusedOpsVariantParamPack_t, which cuDNN has deprecated."""
 
 
 def create_fused_ops_variant_param_pack(ops):
-    """Calls cudnnCreateFusedOpsVariantParamPack, which cuDNN has deprecated. The same as FusedOpsVariantParamPack()."""
+    """Calls cudnnCreateFusedOpsVariantParamPack, which cuDNN has deprecated. In every cuDNN 9. The same as FusedOpsVariantParamPack()."""
     return FusedOpsVariantParamPack(ops)
 
 
 def destroy_fused_ops_variant_param_pack(var_pack):
-    """Calls cudnnDestroyFusedOpsVariantParamPack, which cuDNN has deprecated. The same as close()."""
+    """Calls cudnnDestroyFusedOpsVariantParamPack, which cuDNN has deprecated. In every cuDNN 9. The same as close()."""
     close_checked(var_pack, FusedOpsVariantParamPack, "destroy_fused_ops_variant_param_pack")
 
 
@@ -1152,10 +1152,10 @@ cudnnFusedOpsPlan_t, which cuDNN has deprecated."""
 
 
 def create_fused_ops_plan(ops):
-    """Calls cudnnCreateFusedOpsPlan, which cuDNN has deprecated. The same as FusedOpsPlan()."""
+    """Calls cudnnCreateFusedOpsPlan, which cuDNN has deprecated. In every cuDNN 9. The same as FusedOpsPlan()."""
     return FusedOpsPlan(ops)
 
 
 def destroy_fused_ops_plan(plan):
-    """Calls cudnnDestroyFusedOpsPlan, which cuDNN has deprecated. The same as close()."""
+    """Calls cudnnDestroyFusedOpsPlan, which cuDNN has deprecated. In every cuDNN 9. The same as close()."""
     close_checked(plan, FusedOpsPlan, "destroy_fused_ops_plan")

@@ -5,7 +5,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from . import _types, enums
+from cudnn_cy._wrapping import type_aliases as _types
+
+from . import enums
 
 
 class Debug(NamedTuple):

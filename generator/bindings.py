@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from . import naming
+from . import history, naming
 from .backend import Backend, build_backend
 from .classes import DescriptorClass, build_classes, is_destructor
 from .consistency import check_names
@@ -33,11 +33,12 @@ class Bindings:
     new_prefixes: dict[str, str]  # of the enums that had none recorded
     errors: list[ErrorClass]
     wrappers: list[Wrapper]
-    written_out: dict[str, list[Function]]  # module -> the functions that its template spells out
+    written_out: dict[str, list[Function]]  # module -> the functions that are written by hand there
     classes: list[DescriptorClass]
     backend: Backend
     fused_labels: dict[str, dict[str, str]]  # enum class -> C name of a label -> C type of its value
     data_types_since: dict[str, int]  # member of DataType -> the first cudnnGetVersion() that has it
+    history: history.History
 
     @property
     def modules(self) -> dict[str, list[Wrapper]]:
@@ -124,6 +125,7 @@ def bind(api: Api, overrides: Overrides) -> Bindings:
     }
     classes = build_classes(api, wrappers, overrides.functions)
     errors = build_errors(api.enums["cudnnStatus_t"])
+    past = history.load()
     since = {
         name: _version_number(release)
         for enum in enums
@@ -132,7 +134,7 @@ def bind(api: Api, overrides: Overrides) -> Bindings:
         if (release := overrides.data_types.get(name))
     }
     return Bindings(
-        api, overrides, enums, new_prefixes, errors, wrappers, written_out, classes, backend, fused_labels, since
+        api, overrides, enums, new_prefixes, errors, wrappers, written_out, classes, backend, fused_labels, since, past
     )
 
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from . import diff, overrides, releases
+from . import diff, history, overrides, releases
 from .errors import GeneratorError
 from .headers import Headers, dotted, find_headers, read_headers
 
@@ -55,6 +55,11 @@ def add_commands(commands: Any) -> None:
         "--out", type=_path, metavar="DIR", help="generate each in DIR/VERSION; exit with 1 if one fails"
     )
     offered.set_defaults(command=_releases)
+
+    record = commands.add_parser("history", help="record which release introduced each function")
+    record.add_argument("--out", type=_path, metavar="FILE", help="default: the generator's data in a checkout")
+    record.add_argument("--all", action="store_true", help="read every release, not only those newer than the record")
+    record.set_defaults(command=_history)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -119,9 +124,7 @@ def _diff(arguments: argparse.Namespace) -> int:
 
 
 def _releases(arguments: argparse.Namespace) -> int:
-    versions = [version for version in releases.available() if releases.numbers(version)[0] == MAJOR]
-    if not versions:
-        raise GeneratorError(f"pip finds no release of cuDNN {MAJOR}")
+    versions = _offered()
     if arguments.out is None:
         print("\n".join(versions))
         return SUCCESS
@@ -142,6 +145,28 @@ def _releases(arguments: argparse.Namespace) -> int:
         print(f"{version:<12}{result}", flush=True)
     print(f"{arguments.out}: {len(versions) - failures} of {len(versions)} releases generated")
     return CHECK_FAILED if failures else SUCCESS
+
+
+def _history(arguments: argparse.Namespace) -> int:
+    from .parse import parse
+
+    if not (arguments.out or IS_CHECKOUT):
+        raise GeneratorError("this is an installed copy, whose data is never overwritten: give --out FILE")
+    record = history.History() if arguments.all else history.load()
+    for version in _offered():
+        if not record.through or releases.numbers(version) > releases.numbers(record.through):
+            record.add(version, parse(_read(releases.headers_of(version))))
+    path = arguments.out or history.FILE
+    history.save(record, path)
+    print(f"{path}: {len(record.introduced)} functions, through cuDNN {record.through}")
+    return SUCCESS
+
+
+def _offered() -> list[str]:
+    versions = [version for version in releases.available() if releases.numbers(version)[0] == MAJOR]
+    if not versions:
+        raise GeneratorError(f"pip finds no release of cuDNN {MAJOR}")
+    return versions
 
 
 def _path(word: str) -> Path:

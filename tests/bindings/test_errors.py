@@ -152,6 +152,7 @@ def test_a_function_that_an_older_library_lacks_names_itself_and_the_version(oth
     version, message, afterwards = run_python(code, CUDNN_CY_LIBRARY=other_library).split("\n")
     assert "cudnnLongFFTCausalConv1dGetBufferSizes" in message
     assert f"cuDNN 9.{int(version) // 100 % 100}." in message
+    assert message.endswith("which is new in cuDNN 9.26.0")
     assert afterwards == "0"
 
 

@@ -12,6 +12,7 @@ from support.wrapper_fuzz import STUBS
 
 import cudnn_cy
 from cudnn_cy import bindings as b
+from cudnn_cy._codegen import history
 from cudnn_cy._codegen.naming import snake
 from cudnn_cy._core import driver
 
@@ -54,8 +55,11 @@ def test_every_c_function_has_a_python_one():
     c_names = re.findall(r"^cdef [\w *]+ (cudnn\w+)\(", (FOLDER / "capi.pxd").read_text(), flags=re.M)
     assert len(c_names) == 243 if b.MINOR == 29 else len(c_names) >= 218
     assert sorted(map(snake, c_names)) == sorted(FUNCTIONS)
+    record = history.load()
+    assert set(c_names) <= record.introduced.keys(), "run `make history`"
     for c_name in c_names:
         assert c_name in getattr(b, snake(c_name)).__doc__
+        assert record.sentence(c_name) in getattr(b, snake(c_name)).__doc__
 
 
 def test_signatures_match_the_stubs():
@@ -109,6 +113,11 @@ def test_enums_and_constants():
     assert b.Status.ARCH_MISMATCH is b.Status.NOT_SUPPORTED_ARCH_MISMATCH
     assert (b.DIM_MAX, b.LRN_MIN_K, b.SEV_WARNING_EN) == (8, 1e-5, 4)
     assert cudnn_cy.BadParamError is b.BadParamError
+
+
+@pytest.mark.parametrize("module", ["_wrapping.attributes", "_wrapping.checks", "bindings.capi"])
+def test_either_half_of_the_bindings_can_be_imported_first(module):
+    assert run_python(f"import cudnn_cy.{module}; print(cudnn_cy.bindings.backend.Tensor().finalized)") == "False"
 
 
 def test_importing_loads_no_library():

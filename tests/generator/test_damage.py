@@ -58,7 +58,8 @@ def check_against_the_compiler(headers, out):
     classes = [item for item in runpy.run_path(out / "enums.py").values() if hasattr(item, "_member_map_")]
     assert sum(len(cls.__members__) for cls in classes) == len(enumerators)
 
-    stubs = [node for path in out.glob("*.pyi") for node in ast.parse(path.read_bytes()).body]
+    paths = [*out.glob("*.pyi"), *ROOT.glob("cudnn_cy/_wrapping/*.pyi")]
+    stubs = [node for path in paths for node in ast.parse(path.read_bytes()).body]
     wrappers = {node.name for node in stubs if isinstance(node, ast.FunctionDef)} - {"_ask", "_read", "_register"}
     assert len(wrappers) == len(functions)
 

@@ -52,7 +52,8 @@ def test_all_that_is_new_is_bound(generate, headers, tmp_path):
 
 def test_cython_accepts_the_new_header(generate, headers, tmp_path):
     package = tmp_path / "cudnn_cy"
-    shutil.copytree(ROOT / "cudnn_cy/_core", package / "_core", ignore=shutil.ignore_patterns("*.so"))
+    for name in ("_core", "_wrapping"):
+        shutil.copytree(ROOT / "cudnn_cy" / name, package / name, ignore=shutil.ignore_patterns("*.so"))
     (package / "__init__.py").touch()
     generate("--headers", make_future(headers), "--out", package / "bindings")
     source = package / "bindings/_widget_api.pyx"
@@ -131,4 +132,4 @@ def test_the_loss_of_a_function_that_a_template_calls_is_named(generate, headers
     remove_function(headers / "cudnn_ops.h", "cudnnGetTensorSizeInBytes")
     status, printed = generate("--headers", headers, "--out", tmp_path / "out")
     assert status == 2
-    assert "lack cudnnGetTensorSizeInBytes, which the template of _tensors.pyx uses" in printed
+    assert "lack cudnnGetTensorSizeInBytes, which tensors.pyx uses" in printed

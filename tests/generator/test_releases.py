@@ -7,10 +7,11 @@ import ssl
 import subprocess
 
 import pytest
-from support.index_server import LIBRARY, Index, wheel, wheel_name
+from support.index_server import Index, wheel, wheel_name
+from support.invented_headers import append
 from support.project import ROOT
 
-from cudnn_cy._codegen import index, releases
+from cudnn_cy._codegen import history, releases
 
 
 @pytest.fixture(autouse=True)
@@ -52,28 +53,57 @@ def fetch(generate, tmp_path):
     def run(version, expected=0):
         status, printed = generate("--cudnn", version, "--out", tmp_path / "out")
         assert status == expected, printed
-        assert "session failed" not in printed
         return printed
 
     return run
 
 
-def test_ranges_read_only_the_headers_and_only_once(serve, generate, cache):
+def test_only_the_headers_are_kept_and_fetched_only_once(serve, generate, cache):
     server = serve("9.29.0.40")
     arguments = "--cudnn", "9.29.0.40", "--out", ROOT / "generated", "--check"
     assert generate(*arguments)[0] == 0
-    assert server.sent < len(LIBRARY) / 8
     assert [path.name for path in cache.iterdir()] == ["9.29.0.40"]
+    assert {path.suffix for path in (cache / "9.29.0.40").iterdir()} == {".h"}
     server.requests.clear()
     assert generate(*arguments)[0] == 0
     assert not server.requests
 
 
-@pytest.mark.parametrize("ranges", ["ignored", "refused", "first only"])
-def test_without_ranges_the_wheel_is_downloaded(ranges, serve, fetch, cache):
-    serve("9.30.0.1").ranges = ranges
+def test_a_rebuild_is_taken_over_the_wheel_that_was_yanked(serve, headers):
+    server = serve("9.30.0.1")
+    server.yanked = {wheel_name("9.30.0.1")}
+    append(headers / "cudnn.h", "#define CUDNN_REBUILT 1")
+    server.wheels[wheel_name("9.30.0.1", build="1")] = wheel(headers, "9.30.0.1")
+    assert "CUDNN_REBUILT" in (releases.headers_of("9.30.0.1") / "cudnn.h").read_text()
+
+
+def test_a_wheel_that_differs_from_the_indexs_hash_is_refused(serve, fetch, cache):
+    serve("9.30.0.1").hashes[wheel_name("9.30.0.1")] = "0" * 64
+    assert "DO NOT MATCH THE HASHES" in fetch("9.30", 2)
+    assert not list(cache.iterdir())
+
+
+def test_a_busy_index_is_retried_as_often_as_pip_is_told(serve, fetch, cache, monkeypatch):
+    server = serve("9.30.0.1")
+    server.busy = 2
+    assert "429" in fetch("9.30.0.1", 2)
+    assert (server.busy, list(cache.iterdir())) == (1, [])
+    monkeypatch.setenv("PIP_RETRIES", "1")
+    assert "cuDNN 9.30.0" in fetch("9.30.0.1")
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("PIP_NO_BINARY", ":all:"), ("PIP_NO_BINARY", "nvidia-cudnn-cu12"), ("PIP_QUIET", "3")]
+)
+def test_a_setting_that_is_meant_for_installing_does_not_hide_the_wheels(name, value, serve, fetch, monkeypatch):
+    serve("9.30.0.1")
+    monkeypatch.setenv(name, value)
     assert "cuDNN 9.30.0" in fetch("9.30")
-    assert {path.suffix for path in (cache / "9.30.0.1").iterdir()} == {".h"}
+
+
+def test_a_setting_that_pip_refuses_is_named(fetch, monkeypatch):
+    monkeypatch.setenv("PIP_RETRIES", "many")
+    assert "'many'" in fetch("9.30", 2)
 
 
 def test_a_short_version_is_the_newest_that_was_not_withdrawn(serve):
@@ -85,6 +115,7 @@ def test_a_short_version_is_the_newest_that_was_not_withdrawn(serve):
 def test_an_unknown_version_lists_the_near_ones(serve, fetch):
     serve(*(f"9.{minor}.0.1" for minor in (1, 2, 8, 9, 11, 12)))
     assert "9.10; the nearest are 9.2.0.1, 9.8.0.1, 9.9.0.1, 9.11.0.1, 9.12.0.1\n" in fetch("9.10", 2)
+    assert "from versions: 9.1.0.1, 9.2.0.1" in fetch("9.10.0.1", 2)
 
 
 @pytest.mark.parametrize(
@@ -100,7 +131,7 @@ def test_a_hopeless_version_asks_no_index(version, message, serve, fetch):
 def test_a_configuration_file(serve, fetch, monkeypatch, tmp_path):
     server = serve()
     settings = f"index-url = {server.url}\nextra-index-url = {serve('9.30.0.1').url}\nfind-links = {tmp_path}\n"
-    (tmp_path / "pip.conf").write_text(f"[install]\n{settings}no-index = false\nproxy =\n[global]\nproxy =\n")
+    (tmp_path / "pip.conf").write_text(f"[global]\n{settings}no-index = false\nproxy =\n")
     monkeypatch.setenv("PIP_CONFIG_FILE", str(tmp_path / "pip.conf"))
     assert "cuDNN 9.30.0" in fetch("9.30")
     assert server.requests
@@ -160,11 +191,11 @@ def test_the_cache_serves_when_the_index_does_not(serve, fetch):
     assert "403" in fetch("9.31", 2)
 
 
-@pytest.mark.parametrize("damage", [lambda data: data[:100_000], lambda data: data[:900] + bytes(50) + data[950:]])
+@pytest.mark.parametrize("damage", [lambda data: data[:10_000], lambda data: data[:900] + bytes(50) + data[950:]])
 def test_a_damaged_wheel_is_named_and_not_kept(damage, serve, fetch, cache):
     server, name = serve("9.30.0.1"), wheel_name("9.30.0.1")
     server.wheels[name] = damage(server.wheels[name])
-    assert name in fetch("9.30", 2)
+    assert "9.30.0.1" in fetch("9.30", 2).partition("error: ")[2]
     assert not list(cache.iterdir())
 
 
@@ -180,11 +211,25 @@ def test_the_default_cache_and_none(serve, fetch, monkeypatch, tmp_path):
     assert (tmp_path / "xdg/cudnn-cy/headers/9.30.0.1/cudnn.h").is_file()
 
 
-def test_pips_commands_take_over_if_its_internals_change(serve, fetch, monkeypatch, tmp_path):
-    serve("9.30.0.1")
-    (tmp_path / "client.py").write_text("raise SystemExit(1)")
-    monkeypatch.setattr(index, "CLIENT", tmp_path / "client.py")
-    assert "cuDNN 9.30.0" in fetch("9.30")
+def test_the_history_is_derived_from_the_releases(serve, command, headers, tmp_path):
+    server = serve("9.0.0.1")
+    append(headers / "cudnn.h", "cudnnStatus_t cudnnInvented(void);")
+    server.wheels |= {wheel_name(version): wheel(headers, version) for version in ("9.30.1.1", "9.100.0.1")}
+    assert command("history", "--out", tmp_path / "new.toml")[0] == 0
+    record = history.load(tmp_path / "new.toml")
+    assert record == history.History("9.100.0.1", history.load().introduced | {"cudnnInvented": "9.30.1"})
+    assert not [request for request in server.requests if "9.0.0.1" in request]
+
+    assert command("history", "--all", "--out", tmp_path / "new.toml")[0] == 0
+    record = history.load(tmp_path / "new.toml")
+    assert record.newer_than_first(record.introduced) == {"cudnnInvented": "9.30.1"}
+
+
+def test_a_release_that_cannot_be_read_leaves_the_history_as_it_was(serve, command, tmp_path):
+    serve("9.30.0.1", "9.31.0.1").wheels[wheel_name("9.31.0.1")] = b"not a wheel"
+    (tmp_path / "history.toml").write_text("as it was")
+    assert command("history", "--out", tmp_path / "history.toml")[0] == 2
+    assert (tmp_path / "history.toml").read_text() == "as it was"
 
 
 def test_diff_takes_versions(serve, command, headers):

@@ -19,7 +19,7 @@ assert x.get_size_in_bytes() == 48
 assert (b.MINOR, b.WIDGET_MAX_TEETH, b.WidgetMode.MODE_3D) == (99, 32, 7)
 assert not hasattr(b, "query_runtime_error") and hasattr(b.backend.OperationWidget, "xdesc")
 assert list(inspect.signature(b.WidgetDescriptor.set).parameters) == ["self", "mode", "lambda_", "dim_a"]
-with pytest.raises(b.NotSupportedError, match="cudnnWidgetPolish"):
+with pytest.raises(b.NotSupportedError, match="cudnnWidgetPolish.*which cuDNN 9.99.0 has"):
     b.widget_polish(from_=1, is_=True, include_=2, table=0)
 assert callable(cudnn_cy.conv2d)
 print(cudnn_cy.__file__)

@@ -19,7 +19,8 @@ FUSED_VALUES += ["enums.FusedOpsPointerPlaceHolder", "enums.BatchNormMode", "flo
 
 STUBS = {
     node.name: node
-    for path in sorted(Path(b.__file__).parent.glob("*.pyi"))
+    for path in sorted(Path(b.__file__).parents[1].glob("*/*.pyi"))
+    if path.parent.name in ("bindings", "_wrapping")
     for node in ast.parse(path.read_text()).body
     if isinstance(node, ast.FunctionDef | ast.ClassDef) and not node.name.startswith("_")
 }

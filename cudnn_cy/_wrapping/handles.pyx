@@ -3,10 +3,9 @@
 from cpython.object cimport PyObject_TypeCheck, PyTypeObject
 
 from cudnn_cy._core.marshal cimport Resource, resource, text
+from cudnn_cy.bindings.descriptors cimport BackendDescriptor, Descriptor
 
-from .descriptors cimport BackendDescriptor, Descriptor
-
-from . import _schema
+from cudnn_cy.bindings import _schema
 
 cdef Resource ABSENT = resource(NULL, NULL)
 

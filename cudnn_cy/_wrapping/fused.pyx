@@ -2,11 +2,11 @@
 
 from cudnn_cy._core cimport marshal
 from cudnn_cy._core.marshal cimport Resource, Scalar
+from cudnn_cy._wrapping cimport handles
+from cudnn_cy.bindings cimport capi
+from cudnn_cy.bindings.descriptors cimport FusedOpsConstParamPack, FusedOpsVariantParamPack
 
-from . cimport _handles, capi
-from .descriptors cimport FusedOpsConstParamPack, FusedOpsVariantParamPack
-
-from . import _schema, descriptors, enums
+from cudnn_cy.bindings import _schema, descriptors, enums
 
 ctypedef capi.cudnnFusedOpsConstParamPack_t ConstPack
 ctypedef capi.cudnnFusedOpsConstParamLabel_t ConstLabel
@@ -21,11 +21,11 @@ cdef str value_type(int label, labels):
 
 
 def set_fused_ops_const_param_pack_attribute(const_pack, param_label, param):
-    """Calls cudnnSetFusedOpsConstParamPackAttribute, which cuDNN has deprecated.
+    """Calls cudnnSetFusedOpsConstParamPackAttribute, which cuDNN has deprecated. In every cuDNN 9.
 
     param: the descriptor (or None) or the enum that the label calls for
     """
-    cdef Resource pack = _handles.required(const_pack, FusedOpsConstParamPack, "const_pack")
+    cdef Resource pack = handles.required(const_pack, FusedOpsConstParamPack, "const_pack")
     cdef int label = marshal.enum_value(param_label, enums.FusedOpsConstParamLabel, "param_label")
     cdef str name = value_type(label, enums.FusedOpsConstParamLabel)
     cdef Resource held = None
@@ -34,7 +34,7 @@ def set_fused_ops_const_param_pack_attribute(const_pack, param_label, param):
     if hasattr(enums, name):
         number = marshal.enum_value(param, getattr(enums, name), "param")
     else:
-        held = _handles.optional(param, getattr(descriptors, name), "param")
+        held = handles.optional(param, getattr(descriptors, name), "param")
         pointer = held.ptr
     with nogil:
         capi.check_status(capi.cudnnSetFusedOpsConstParamPackAttribute(<ConstPack>pack.ptr, <ConstLabel>label, pointer))
@@ -42,11 +42,11 @@ def set_fused_ops_const_param_pack_attribute(const_pack, param_label, param):
 
 
 def get_fused_ops_const_param_pack_attribute(const_pack, param_label):
-    """Calls cudnnGetFusedOpsConstParamPackAttribute, which cuDNN has deprecated.
+    """Calls cudnnGetFusedOpsConstParamPackAttribute, which cuDNN has deprecated. In every cuDNN 9.
 
     Returns an enum, a copy of a descriptor, or None for a descriptor that is not set.
     """
-    cdef Resource pack = _handles.required(const_pack, FusedOpsConstParamPack, "const_pack")
+    cdef Resource pack = handles.required(const_pack, FusedOpsConstParamPack, "const_pack")
     cdef int label = marshal.enum_value(param_label, enums.FusedOpsConstParamLabel, "param_label")
     cdef str name = value_type(label, enums.FusedOpsConstParamLabel)
     cdef int number = 0
@@ -63,11 +63,11 @@ def get_fused_ops_const_param_pack_attribute(const_pack, param_label):
 
 
 def set_fused_ops_variant_param_pack_attribute(var_pack, param_label, ptr):
-    """Calls cudnnSetFusedOpsVariantParamPackAttribute, which cuDNN has deprecated.
+    """Calls cudnnSetFusedOpsVariantParamPackAttribute, which cuDNN has deprecated. In every cuDNN 9.
 
     ptr: the device memory, which is kept alive, or the number that the label calls for
     """
-    cdef Resource pack = _handles.required(var_pack, FusedOpsVariantParamPack, "var_pack")
+    cdef Resource pack = handles.required(var_pack, FusedOpsVariantParamPack, "var_pack")
     cdef int label = marshal.enum_value(param_label, enums.FusedOpsVariantParamLabel, "param_label")
     cdef str name = value_type(label, enums.FusedOpsVariantParamLabel)
     cdef Scalar number
@@ -86,11 +86,11 @@ def set_fused_ops_variant_param_pack_attribute(var_pack, param_label, ptr):
 
 
 def get_fused_ops_variant_param_pack_attribute(var_pack, param_label):
-    """Calls cudnnGetFusedOpsVariantParamPackAttribute, which cuDNN has deprecated.
+    """Calls cudnnGetFusedOpsVariantParamPackAttribute, which cuDNN has deprecated. In every cuDNN 9.
 
     Returns an address or a number.
     """
-    cdef Resource pack = _handles.required(var_pack, FusedOpsVariantParamPack, "var_pack")
+    cdef Resource pack = handles.required(var_pack, FusedOpsVariantParamPack, "var_pack")
     cdef int label = marshal.enum_value(param_label, enums.FusedOpsVariantParamLabel, "param_label")
     cdef str name = value_type(label, enums.FusedOpsVariantParamLabel)
     cdef Scalar number

@@ -4,12 +4,11 @@ from libc.string cimport memcpy
 
 from cudnn_cy._core cimport marshal
 from cudnn_cy._core.marshal cimport Buffer, Scalar
-
-from . cimport capi
+from cudnn_cy.bindings cimport capi
 
 import numpy as np
 
-from . import enums
+from cudnn_cy.bindings import enums
 
 cdef struct Layout:
     capi.cudnnDataType_t data_type
@@ -144,7 +143,8 @@ cdef Buffer pack(value, int data_type, bint optional, const char* where):
         return Buffer()
     dtype = DTYPES.get(data_type)
     if dtype is None:
-        raise ValueError(f"{marshal.text(where)} cannot be stored as {marshal.enum_member(data_type, enums.DataType)!r}")
+        member = marshal.enum_member(data_type, enums.DataType)
+        raise ValueError(f"{marshal.text(where)} cannot be stored as {member!r}")
     if dtype == "bfloat16":
         bits = int(np.float32(marshal.real(value, 4, where)).view(np.uint32))
         element = np.uint16(bits + 0x7FFF + (bits >> 16 & 1) >> 16 if value == value else 0x7FC0)
