@@ -21,7 +21,7 @@ WITH_OLDER = $(if $(wildcard $(OLDER_LIBRARY)),CUDNN_CY_TEST_OTHER_LIBRARY=$(abs
 RETEST = $(WITH_STUB) $(abspath $(BIN))/pytest $(PYTEST_FLAGS) --ignore tests/generator -m "not packaging"
 COPY := build/oldest
 
-.PHONY: run test test-libraries test-headers snapshot lint check generate releases build stub older clean
+.PHONY: run test test-libraries test-headers snapshot lint check generate history releases build stub older clean
 
 run: build
 	$(WITH_STUB) $(BIN)/python examples/fused_block.py
@@ -63,6 +63,10 @@ check: $(VENV)/.tools
 
 generate: $(VENV)/.tools
 	$(BIN)/python -m generator generate
+
+# Records which release introduced each function, from the releases on pip's index that are newer than the record.
+history: $(VENV)/.tools
+	$(BIN)/python -m generator history
 
 # Every release of cuDNN 9 on pip's index, each into a folder of its own.
 releases: $(VENV)/.tools
