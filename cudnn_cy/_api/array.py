@@ -9,6 +9,7 @@ import numpy as np
 from cudnn_cy._api.operators import Operators
 from cudnn_cy._core import array as core
 from cudnn_cy._core import dtypes, host, inspection, pickling, shapes
+from cudnn_cy._ops import indexing
 from cudnn_cy._tracing import nests
 from cudnn_cy._tracing.trace import Traced, active_trace
 
@@ -71,7 +72,8 @@ class DeviceArray(core.ArrayBase, Operators):
         return pickling.reduced("array", **pickling.elements(self))
 
     def __setitem__(self, index: object, value: object) -> None:
-        part = self if active_trace() or isinstance(value, Traced) else self[index]
+        is_view = not (active_trace() or isinstance(value, Traced)) and indexing.is_basic(indexing.key_of(index))
+        part = self[index] if is_view else self
         Operators.__setitem__(part, index if part is self else ..., value)
 
     def view(self, *shape: Any) -> Any:

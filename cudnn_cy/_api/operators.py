@@ -15,8 +15,10 @@ from cudnn_cy._ops import (
     activation,
     arithmetic,
     conversion,
+    gathering,
     indexing,
     logic,
+    ordering,
     positions,
     probabilities,
     product,
@@ -66,6 +68,14 @@ def _method(function: _Function) -> _Function:
         return function(self, *arguments, **keywords)
 
     method.__name__, method.__doc__ = function.__name__, function.__doc__
+    return method
+
+
+def _updating(function: _Function) -> _Function:
+    def method(self: object, *arguments: Any, **keywords: Any) -> Any:
+        return function(self, *arguments, **keywords, out=self)
+
+    method.__name__, method.__doc__ = f"{function.__name__}_", f"`{function.__name__}`, in place."
     return method
 
 
@@ -130,7 +140,7 @@ class Operators:
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self, index: object) -> Any:
-        """The elements that integers, slices, None and Ellipsis select."""
+        """The elements that integers, slices, None, Ellipsis and arrays or lists of integers select."""
         return indexing.getitem(self, indexing.key_of(index))
 
     def __setitem__(self, index: object, value: object) -> None:
@@ -215,6 +225,13 @@ class Operators:
     transpose, broadcast_to = map(_method, (shapes.transpose, shapes.broadcast_to))
     split, chunk, narrow = map(_method, (shapes.split, shapes.chunk, shapes.narrow))
     contiguous, clone, detach = map(_method, (conversion.contiguous, conversion.clone, conversion.detach))
+    gather, index_select = map(_method, (gathering.gather, gathering.index_select))
+    scatter, scatter_add = map(_method, (gathering.scatter, gathering.scatter_add))
+    scatter_, scatter_add_ = map(_updating, (gathering.scatter, gathering.scatter_add))
+    index_add, index_copy = map(_method, (gathering.index_add, gathering.index_copy))
+    index_add_, index_copy_ = map(_updating, (gathering.index_add, gathering.index_copy))
+    cumsum, sort, argsort, topk = map(_method, (ordering.cumsum, ordering.sort, ordering.argsort, ordering.topk))
+    multinomial = _method(ordering.multinomial)
     clip = clamp
 
     def half(self) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Hashable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 
 from cudnn_cy import bindings as b
@@ -22,7 +22,7 @@ from cudnn_cy._compiler.policy import Policy
 from cudnn_cy._compiler.report import Report, Step
 from cudnn_cy._compiler.target import Target
 from cudnn_cy._compiler.tuning import engines, strategies, timing
-from cudnn_cy._core import driver
+from cudnn_cy._core import driver, mailbox
 from cudnn_cy._ir import linear
 from cudnn_cy._ir.graph import Program, Shape
 from cudnn_cy._runtime import exhaustion
@@ -108,7 +108,11 @@ def compile_program(
                 ]
                 progress.show(f"{len(rivals)} layouts and partitions")
                 scratch = timing.Scratch(workshop, [*plans[0].inputs, *plans[0].outputs])
-                return timing.fastest(workshop, linked, scratch.addresses, scalar_count)
+                mailbox.check()
+                winner = timing.fastest(workshop, linked, scratch.addresses, scalar_count)
+                with suppress(IndexError):  # the scratch arrays are no valid indices or weights
+                    mailbox.check()
+                return winner
 
             if policy.autotune:
                 strategy = strategies.fastest(program, strategy, planned_by, race, (policy, target.identity))

@@ -49,6 +49,10 @@ class Lowering:
             self._copies[place, order] = made
         return self._copies[place, order]
 
+    def forget_copies(self, buffer: Buffer) -> None:
+        """Of a buffer that has been overwritten."""
+        self._copies = {key: made for key, made in self._copies.items() if key[0].buffer is not buffer}
+
     def check_errata(self, nodes: Sequence[Node], function: str | None = None) -> list[errata.Erratum]:
         """Raises Refused if they rule out this step, or its fixed function. Returns those that name some engines."""
         is_named = type(self.policy.engine) is int or (function or "").startswith("cudnn")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from cudnn_cy._compiler import places
 from cudnn_cy._compiler.calls import Call
 from cudnn_cy._compiler.context import Context
 from cudnn_cy._compiler.lowering import Lowering
-from cudnn_cy._compiler.passes import batching, layout, lower, memory, partition, rewrites, sweep
+from cudnn_cy._compiler.passes import batching, layout, lower, memory, overwriting, partition, rewrites, sweep
 from cudnn_cy._compiler.passes.decompositions import DECOMPOSITIONS
 from cudnn_cy._compiler.passes.orders import Orders
 from cudnn_cy._compiler.places import Buffer, Order, Place
@@ -68,6 +68,8 @@ def plan(request: Request, context: Context, watch: Watcher = lambda *_: None) -
         for i, value in enumerate(traced.outputs)
     ]
     orders += [inputs[slot].order for slot, _ in traced.stores]
+    overlapping = {slot for overlap in request.overlaps for slot in overlap[:2]}
+    writable = {inputs[slot].buffer for slot, _ in traced.stores if slot not in overlapping}
     watch("traced", traced, {})
     rewritten = sweep.exhaustively(sweep.merge_repeats(traced), rewrites.EARLY, context, known)
     watch("rewrite", rewritten, {})
@@ -77,12 +79,29 @@ def plan(request: Request, context: Context, watch: Watcher = lambda *_: None) -
         program = sweep.merge_repeats(program) if program is not rewritten else program
         program = sweep.Sweep(program, context, known).apply(rewrites.LATE)
         watch("rewrite again", program, {})
-        program, placed = layout.lay_out(program, known, orders, context)
+        program, placed, groups = _arranged(program, known, orders, writable, context)
         watch("layout", program, placed)
-        groups = partition.partition(program, placed, context)
         watch("partition", groups, placed)
         if lowering := lower.lower(groups, placed, context):
             return _delivered(lowering, program, inputs, orders, request.overlaps)
+
+
+def _arranged(
+    program: Program,
+    known: Mapping[Value, Place],
+    orders: Sequence[Order | None],
+    writable: Collection[Buffer],
+    context: Context,
+) -> tuple[Program, dict[Value, Place], partition.Partition]:
+    """Layout and partition. Each scatter writes in place, until the order of the steps shows that it cannot."""
+    copying: set[int] = set()
+    while True:
+        laid_out, placed = layout.lay_out(program, known, orders, context, writable, copying)
+        groups = partition.partition(laid_out, placed, context)
+        if not (early := overwriting.too_early(laid_out, groups, placed)):
+            return laid_out, placed, groups
+        assert not early <= copying
+        copying |= early
 
 
 def _delivered(
@@ -99,6 +118,9 @@ def _delivered(
         for index, (_, place, order) in enumerate(zip(program.outputs, found, orders, strict=False))
     ]
     targets = [*outputs, *(inputs[slot] for slot, _ in program.stores)]
+    scattered = {place.buffer for call in lowering.calls for place in call.writes if place.buffer.kind == "input"}
+    pending = [i for i, target in enumerate(targets) if found[i] != target or target.buffer not in scattered]
+    found, targets = [found[i] for i in pending], [targets[i] for i in pending]
     for index, (source, target) in enumerate(zip(found, targets, strict=True)):
         if source.buffer.kind == target.buffer.kind == "input":  # another store may overwrite it first
             found[index] = places.new_place("temporary", target.shape, target.dtype, target.order)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from cudnn_cy._ir import attention, ctc, linear, promotion, recurrent, sampling, views
+from cudnn_cy._ir import attention, ctc, linear, promotion, recurrent, sampling, sorting, views
 from cudnn_cy._ir.graph import Primitive, Shape, Value
 from cudnn_cy._ir.pooling import Windows
 from cudnn_cy._ir.reduction import REDUCE
@@ -37,10 +37,15 @@ POWERS = Primitive("powers", lambda x, axes, is_rough: MOMENTS.shape_rule(x, axe
 RUN_TIME = Primitive("run_time", COPY.shape_rule, effect=True)
 # 64 new random bits in each call.
 RANDOM_KEY = Primitive("random_key", lambda: [((), "int64")], effect=True)
+# (x, source, is_written, *positions): a PUT of the elements where `is_written` holds, in the memory of x. It adds by
+# atomics. The layout pass gives it a copy of x if that must be kept.
+WRITE = Primitive("write", lambda x, *_, **params: [(x.shape, x.dtype)])
 
 REDUCTIONS = (REDUCE, MOMENTS, POWERS)
 PRODUCTS = (*linear.CONVOLUTIONS, linear.MATMUL)
 ATTENTIONS = (attention.ATTENTION, attention.ATTENTION_BACKWARD)
 RECURRENTS = (recurrent.RECURRENT, recurrent.RECURRENT_BACKWARD)
+ORDERINGS = (sorting.SORT, sorting.SCAN, sorting.SEARCH)  # their arrays are dense and row-major
 # These are steps of their own, which read their operands from memory. All else is part of a generated kernel.
 STANDALONE = {*PRODUCTS, *ATTENTIONS, *RECURRENTS, attention.KEPT, ctc.CTC, sampling.SAMPLE_BACKWARD, RANDOM_KEY}
+STANDALONE.update(ORDERINGS)

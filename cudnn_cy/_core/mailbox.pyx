@@ -8,6 +8,9 @@ cdef enum:
     PORTABLE_AND_MAPPED = 3
 
 OPERATIONS = ("one_hot", "nll_loss", "cross_entropy", "ctc_loss")
+OPERATIONS += ("index", "embedding", "gather", "index_select", "scatter", "scatter_add", "index_add", "index_copy")
+OPERATIONS += ("sort", "argsort", "topk", "multinomial")
+_CAUSES = {"multinomial": "a weight was negative, infinite or NaN, or all of a row's were 0"}
 
 cdef int64_t unused = 0
 cdef volatile int64_t* word = &unused
@@ -32,7 +35,8 @@ cpdef int check() except -1:
     if word == &unused or driver.is_forked() or word[0] == 0:
         return 0
     code, word[0] = word[0], 0
+    cause = _CAUSES.get(OPERATIONS[code - 1], "an index, label or length was out of range")
     raise IndexError(
-        f"{OPERATIONS[code - 1]}: an index, label or length was out of range, so that call's result is not valid. "
+        f"{OPERATIONS[code - 1]}: {cause}, so that call's result is not valid. "
         "The GPU reports this after the call, which may be an earlier one than this."
     )

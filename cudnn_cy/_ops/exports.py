@@ -9,9 +9,11 @@ from cudnn_cy._ops import (
     conversion,
     convolution,
     creation,
+    gathering,
     logic,
     loss,
     normalization,
+    ordering,
     padding,
     pooling,
     positions,
@@ -29,9 +31,11 @@ from cudnn_cy._ops.attention import *  # noqa: F403
 from cudnn_cy._ops.conversion import *  # noqa: F403
 from cudnn_cy._ops.convolution import *  # noqa: F403
 from cudnn_cy._ops.creation import *  # noqa: F403
+from cudnn_cy._ops.gathering import *  # noqa: F403
 from cudnn_cy._ops.logic import *  # noqa: F403
 from cudnn_cy._ops.loss import *  # noqa: F403
 from cudnn_cy._ops.normalization import *  # noqa: F403
+from cudnn_cy._ops.ordering import *  # noqa: F403
 from cudnn_cy._ops.padding import *  # noqa: F403
 from cudnn_cy._ops.pooling import *  # noqa: F403
 from cudnn_cy._ops.positions import *  # noqa: F403
@@ -51,9 +55,11 @@ if not TYPE_CHECKING:  # mypy reads only the first line below, and would export 
     __all__ += conversion.__all__
     __all__ += convolution.__all__
     __all__ += creation.__all__
+    __all__ += gathering.__all__
     __all__ += logic.__all__
     __all__ += loss.__all__
     __all__ += normalization.__all__
+    __all__ += ordering.__all__
     __all__ += padding.__all__
     __all__ += pooling.__all__
     __all__ += positions.__all__

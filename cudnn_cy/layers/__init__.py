@@ -2,6 +2,7 @@
 
 from cudnn_cy.layers._base import Layer
 from cudnn_cy.layers._containers import Function, Pipeline, Residual
+from cudnn_cy.layers._embedding import Embedding
 from cudnn_cy.layers._normalization import BatchNorm, GroupNorm, InstanceNorm, LayerNorm, LocalResponseNorm, RMSNorm
 from cudnn_cy.layers._pooling import (
     AdaptiveAvgPool1d,
@@ -56,6 +57,7 @@ __all__ = [
     "ConvTranspose2d",
     "ConvTranspose3d",
     "Dropout",
+    "Embedding",
     "Flatten",
     "Function",
     "GroupNorm",

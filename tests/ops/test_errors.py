@@ -75,7 +75,7 @@ TYPE_ERRORS = {
     "sub: booleans cannot be subtracted": lambda a: a(2, dtype="bool") - a(2, dtype="bool"),
     "gelu: input must be of a floating-point dtype": lambda a: dnn.gelu(a(2, dtype="int8")),
     "mean: input or dtype must be floating-point": lambda a: a(2, dtype="int8").mean(),
-    "only integers, slices, None and ... can index an array, not list": lambda a: a(3)[[0, 1]],
+    "arrays or lists of integers can index an array, not float": lambda a: a(3)[0.5],
 }
 INDEX_ERRORS = {
     "3 is out of range for dimension 1": lambda a: a(2, 3)[0, 3],

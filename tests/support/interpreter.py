@@ -158,6 +158,34 @@ def _(x, positions, axis):
     return np.take_along_axis(x, np.where((positions >= 0) & (positions < x.shape[axis]), positions, -1), axis)
 
 
+def _coordinates(shape, x, positions, axes, starts, steps):
+    found = [start + step * own for own, start, step in zip(np.indices(shape), starts, steps, strict=True)]
+    for axis, own in zip(axes, positions, strict=True):
+        found[axis] = np.broadcast_to(_checked(own, (own < 0) | (own >= x.shape[axis])), shape)
+    return tuple(found)
+
+
+@rule("take")
+def _(x, *positions, axes, operation):
+    others = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    shape = np.broadcast_shapes(others, *(each.shape for each in positions))
+    return x[_coordinates(shape, x, positions, axes, [0] * x.ndim, [1] * x.ndim)]
+
+
+@rule("put")
+def _(x, source, *positions, axes, starts, steps, adds, operation):
+    y, at = x.copy(), _coordinates(source.shape, x, positions, axes, starts, steps)
+    np.add.at(y, at, source) if adds else y.__setitem__(at, source)
+    return y
+
+
+@rule("sort")
+def _(x, count, descending):
+    if descending:
+        return (x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable"))[..., ::-1][..., :count]
+    return np.argsort(x, kind="stable")[..., :count]
+
+
 @rule("resample")
 def _(x, axis, positions, weights):
     positions = np.array(positions)
@@ -215,6 +243,9 @@ RULES.update(
     slice=lambda x, starts, shape, steps: x[_index(starts, shape, steps)],
     cat=lambda *xs, axis: np.concatenate(xs, axis),
     arrange=lambda x, order: x,
+    search=lambda x, sought: (x[..., None, :-1] <= sought[..., None]).sum(-1),
+    surrogate=lambda x, stand_in: x,
+    cumsum=lambda x, axis, dtype: np.cumsum(x, axis, carrier(dtype)),
     reduce=lambda x, mode, axes, dtype: REDUCTIONS[mode](x, axis=axes, keepdims=True),
     matmul=lambda a, b, dtype: reference.f64(a) @ reference.f64(b),
 )

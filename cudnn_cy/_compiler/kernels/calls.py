@@ -144,11 +144,12 @@ def calls_of(
     found = []
     for part, schedule in schedules.schedule(kernel, target.multiprocessors, split):
         body, arrays, numbers = render(part, schedule, extent, backwards)
+        updated = [store.access.place for store in part.stores if store.condition]  # the rest of these stays
         call = KernelCall(
-            reads=list(dict.fromkeys(load.detail.place for load in part.loads)),
+            reads=list(dict.fromkeys([*(load.detail.place for load in part.loads), *updated])),
             writes=[store.access.place for store in part.stores],
             nodes=nodes,
-            in_place=_in_place(part),
+            in_place=set() if updated else _in_place(part),
             schedule=schedule.kind,
             body=body,
             threads=schedule.threads,

@@ -18,7 +18,7 @@ from cudnn_cy._compiler.kernels.index import ZERO, Coordinates, Index, Lookup, L
 from cudnn_cy._compiler.kernels.loops import Access, Expression, Kernel, Store, steps_of
 from cudnn_cy._compiler.places import Place, dense_strides
 from cudnn_cy._core import dtypes, mailbox
-from cudnn_cy._ir import indexing, views
+from cudnn_cy._ir import indexing, scattering, views
 from cudnn_cy._ir.graph import Node, Value
 from cudnn_cy._ir.pointwise import POINTWISE
 from cudnn_cy._ir.promotion import accumulator
@@ -41,19 +41,155 @@ class Unfusable(Exception):
     """A stage cannot be part of a kernel; the message says why."""
 
 
-class Fusion:
-    def __init__(self, stage: Node, storage: Storage, multiprocessors: int) -> None:
-        self.storage, self.multiprocessors = storage, multiprocessors
+class Elements:
+    """Makes the expression of a value's element, from the values in memory."""
+
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
         self.members: dict[Value, Expression] = {}
-        self.nodes: dict[Node, None] = {}
-        self.reduced: frozenset[Loop] = frozenset()
-        self.is_split = False
         self.extent = 0  # of the largest value that it indexes
         self._math = Arithmetic()
         self._known: dict[tuple[Value, Coordinates, Mask], Expression] = {}
         self._visited: list[Node] = []
         # The values of which each step of the loops meets another element, and which.
         self._positions: dict[Value, Coordinates] = {}
+
+    def _access(self, value: Value, at: Coordinates, mask: Mask = ()) -> Access:
+        place = self.storage.places[value]
+        whole = self.storage.places[self.storage.sources.get(value, value)]
+        return Access(whole, ix.weighted(at, place.strides, place.offset - whole.offset), mask)
+
+    def _at(self, value: Value, at: Sequence[Index], mask: Mask) -> Expression:
+        """The element of `value` at these coordinates. Where the mask is false, it may be anything."""
+        at = maps.broadcast(at, value.shape)
+        if value in self.members:
+            if at != self._positions[value]:
+                raise Unfusable("it reads elements that other threads compute")
+            return self.members[value]
+        if (value, at, mask) not in self._known:
+            source, place = self.storage.sources.get(value), self.storage.places[value]
+            if source is None or source in self.members:
+                self._visited.append(value.node)
+                found = self._compute(value.node, at, mask)
+                found = self._math.round(found, value.dtype) if value in self.storage.rounded else found
+            elif place.buffer.kind == "literal":
+                found = self._math.number(place.buffer.data, value.dtype)
+            elif place.buffer.kind == "scalar":
+                found = self._math.make("scalar", value.dtype, (), self.storage.places[source])
+            else:
+                found = self._math.make("load", value.dtype, (), self._access(value, at, mask))
+            self._known[value, at, mask] = found
+        return self._known[value, at, mask]
+
+    def _compute(self, node: Node, at: Coordinates, mask: Mask) -> Expression:
+        op, y, math = node.op, node.output, self._math
+        self.extent = max(self.extent, y.size)
+        if node.name == "checked":
+            own, is_wrong = (self._at(each, at, mask) for each in node.inputs)
+            return self._reported(node, own, is_wrong, mask)
+        if op is POINTWISE:
+            return self._pointwise(node, [self._at(x, at, mask) for x in node.inputs])
+        if op in maps.DIRECT:
+            return self._at(node.inputs[0], maps.DIRECT[op](node, at), mask)
+        if op in maps.FILLED:
+            (inner, inside), fill = maps.FILLED[op](node, at), math.number(node.params["fill"], y.dtype)
+            if inside is None:
+                return fill
+            part = self._at(node.inputs[0], inner, mask + inside)
+            is_masked = part.op == "load" and part.detail.mask == mask + inside
+            return part if is_masked and repr(fill.detail) in ("0", "0.0") else math.select(inside, part, fill)
+        if op is views.CAT:
+            return self._cat(node, at, mask)
+        if op is indexing.IOTA:
+            return math.make("position", y.dtype, (), ix.weighted(at, dense_strides(y.shape)))
+        if op is indexing.GATHER:
+            (x, positions), axis = node.inputs, node.params["axis"]
+            looked_up = ix.of(Lookup(self._at(positions, at, mask), x.shape[axis]))
+            return self._at(x, (*at[:axis], looked_up, *at[axis + 1 :]), mask)
+        if op is scattering.TAKE:
+            found, is_wrong = self._looked_up(node, node.inputs[1:], at, mask)
+            own = self._at(node.inputs[0], [found.get(axis, index) for axis, index in enumerate(at)], mask)
+            return self._reported(node, own, is_wrong, mask)
+        assert op is primitives.COMBINE, op
+        return self._combine(node, at, mask)
+
+    def _reported(self, node: Node, own: Expression, is_wrong: Expression, mask: Mask) -> Expression:
+        math = self._math
+        code = math.number(mailbox.code_of(node.params["operation"]), "int64")
+        return math.make("report", own.dtype, [own, math.select(mask, is_wrong, math.number(0, "bool")), code])
+
+    def _looked_up(
+        self, node: Node, positions: Sequence[Value], at: Coordinates, mask: Mask
+    ) -> tuple[dict[int, Index], Expression]:
+        """The coordinate along each axis that a TAKE or a WRITE indexes, and whether any is out of range."""
+        math, found, faults = self._math, {}, []
+        for axis, value in zip(node.params["axes"], positions, strict=True):
+            position, size = math.convert(self._at(value, at, mask), "int64"), node.inputs[0].shape[axis]
+            found[axis], self.extent = ix.of(Lookup(position, size)), max(self.extent, size)
+            # Not `math.number`, which would make one argument of two sizes that happen to be equal.
+            limits = (Expression("number", "int64", (), limit) for limit in (0, size))
+            faults += [math.make(op, "bool", [position, n]) for op, n in zip(("lt", "ge"), limits, strict=True)]
+        return found, functools.reduce(lambda a, b: math.make("logical_or", "bool", [a, b]), faults)
+
+    def _pointwise(self, node: Node, operands: Sequence[Expression]) -> Expression:
+        compute = accumulator(node.params["compute"])
+        if node.name in ("add", "sub") and dtypes.is_floating(compute):
+            for number, (x, found) in enumerate(zip(node.inputs, operands, strict=True)):
+                is_inline = x.node.name == "mul" and x in self.storage.read_once and x not in self.storage.sources
+                if is_inline and (found.op, found.dtype) == ("mul", compute):
+                    return self._math.add(node, operands, number)
+        return self._math.pointwise(node, operands)
+
+    def _cat(self, node: Node, at: Coordinates, mask: Mask) -> Expression:
+        axis, end, result = node.params["axis"], node.output.shape[node.params["axis"]], None
+        for x in reversed(node.inputs):
+            end -= x.shape[axis]
+            if (inside := ix.within(at[axis] - end, x.shape[axis])) is not None:
+                part = self._at(x, (*at[:axis], at[axis] - end, *at[axis + 1 :]), mask + inside)
+                result = part if result is None else self._math.select(inside, part, result)
+        return result or self._math.number(0, node.output.dtype)
+
+    def _combine(self, node: Node, at: Coordinates, mask: Mask) -> Expression:
+        (x,), axes, math = node.inputs, node.params["axes"], self._math
+        choices = [[ZERO + tap for tap in range(x.shape[a])] if a in axes else [at[a]] for a in range(x.ndim)]
+        terms = [math.term(node, self._at(x, tap, mask)) for tap in itertools.product(*choices)]
+
+        def combined(total: Expression, term: Expression) -> Expression:
+            if node.name == "sum" and term.op == x.node.name == "mul" and dtypes.is_floating(term.dtype):
+                return math.make("fma", term.dtype, [*term.operands, total])
+            return math.make(ACCUMULATORS[node.name][1], term.dtype, [total, term])
+
+        return math.finish(node, functools.reduce(combined, terms))
+
+
+class Scatter(Elements):
+    """The kernel of a WRITE. It runs over the source, which it computes, and no other stage joins it."""
+
+    def __init__(self, node: Node, storage: Storage) -> None:
+        super().__init__(storage)
+        (_, source, is_written, *positions), params, math = node.inputs, node.params, self._math
+        place = storage.places[node.output]
+        at = tuple(ix.of(Loop(size)) if size != 1 else ZERO for size in source.shape)
+        sliced = [i * step + start for i, start, step in zip(at, params["starts"], params["steps"], strict=True)]
+        looked_up, is_wrong = self._looked_up(node, positions, at, ())
+        address = ix.weighted([looked_up.get(axis, own) for axis, own in enumerate(sliced)], place.strides)
+        is_valid = math.make("logical_not", "bool", [self._reported(node, is_wrong, is_wrong, ())])
+        condition = math.make("logical_and", "bool", [is_valid, self._at(is_written, at, ())])
+        store = Store(
+            Access(place, address), math.round(self._at(source, at, ()), place.dtype), condition, params["adds"]
+        )
+        model = Access(place, ix.weighted(at, dense_strides(source.shape, place.order)))
+        self.kernel = Kernel([index.atom for index in at if isinstance(index.atom, Loop)], [], [store], model)
+        self.nodes = list(dict.fromkeys([*self._visited, node]))
+
+
+class Fusion(Elements):
+    def __init__(self, stage: Node, storage: Storage, multiprocessors: int) -> None:
+        super().__init__(storage)
+        self.multiprocessors = multiprocessors
+        self.nodes: dict[Node, None] = {}
+        self.reduced: frozenset[Loop] = frozenset()
+        self.is_split = False
         finest = self._finest(stage)
         self._positions[finest] = tuple(ix.of(Loop(size)) if size != 1 else ZERO for size in finest.shape)
         self.loops = [index.atom for index in self._positions[finest] if isinstance(index.atom, Loop)]
@@ -177,7 +313,7 @@ class Fusion:
         if value in failed or (self._is_loaded(value) and not is_stage):
             return None
         failed.add(value)
-        if node.op not in (*_ONE_TO_ONE, indexing.GATHER, primitives.COMBINE):
+        if node.op not in (*_ONE_TO_ONE, indexing.GATHER, scattering.TAKE, primitives.COMBINE):
             return None
         best = None
         for x in node.inputs:
@@ -193,92 +329,6 @@ class Fusion:
             if None not in best:
                 break
         return best
-
-    def _access(self, value: Value, at: Coordinates, mask: Mask = ()) -> Access:
-        place = self.storage.places[value]
-        whole = self.storage.places[self.storage.sources.get(value, value)]
-        return Access(whole, ix.weighted(at, place.strides, place.offset - whole.offset), mask)
-
-    def _at(self, value: Value, at: Sequence[Index], mask: Mask) -> Expression:
-        """The element of `value` at these coordinates. Where the mask is false, it may be anything."""
-        at = maps.broadcast(at, value.shape)
-        if value in self.members:
-            if at != self._positions[value]:
-                raise Unfusable("it reads elements that other threads compute")
-            return self.members[value]
-        if (value, at, mask) not in self._known:
-            source, place = self.storage.sources.get(value), self.storage.places[value]
-            if source is None or source in self.members:
-                self._visited.append(value.node)
-                found = self._compute(value.node, at, mask)
-                found = self._math.round(found, value.dtype) if value in self.storage.rounded else found
-            elif place.buffer.kind == "literal":
-                found = self._math.number(place.buffer.data, value.dtype)
-            elif place.buffer.kind == "scalar":
-                found = self._math.make("scalar", value.dtype, (), self.storage.places[source])
-            else:
-                found = self._math.make("load", value.dtype, (), self._access(value, at, mask))
-            self._known[value, at, mask] = found
-        return self._known[value, at, mask]
-
-    def _compute(self, node: Node, at: Coordinates, mask: Mask) -> Expression:
-        op, y, math = node.op, node.output, self._math
-        self.extent = max(self.extent, y.size)
-        if node.name == "checked":
-            own, is_wrong = (self._at(each, at, mask) for each in node.inputs)
-            code = math.number(mailbox.code_of(node.params["operation"]), "int64")
-            return math.make("report", own.dtype, [own, math.select(mask, is_wrong, math.number(0, "bool")), code])
-        if op is POINTWISE:
-            return self._pointwise(node, [self._at(x, at, mask) for x in node.inputs])
-        if op in maps.DIRECT:
-            return self._at(node.inputs[0], maps.DIRECT[op](node, at), mask)
-        if op in maps.FILLED:
-            (inner, inside), fill = maps.FILLED[op](node, at), math.number(node.params["fill"], y.dtype)
-            if inside is None:
-                return fill
-            part = self._at(node.inputs[0], inner, mask + inside)
-            is_masked = part.op == "load" and part.detail.mask == mask + inside
-            return part if is_masked and repr(fill.detail) in ("0", "0.0") else math.select(inside, part, fill)
-        if op is views.CAT:
-            return self._cat(node, at, mask)
-        if op is indexing.IOTA:
-            return math.make("position", y.dtype, (), ix.weighted(at, dense_strides(y.shape)))
-        if op is indexing.GATHER:
-            (x, positions), axis = node.inputs, node.params["axis"]
-            looked_up = ix.of(Lookup(self._at(positions, at, mask), x.shape[axis]))
-            return self._at(x, (*at[:axis], looked_up, *at[axis + 1 :]), mask)
-        assert op is primitives.COMBINE, op
-        return self._combine(node, at, mask)
-
-    def _pointwise(self, node: Node, operands: Sequence[Expression]) -> Expression:
-        compute = accumulator(node.params["compute"])
-        if node.name in ("add", "sub") and dtypes.is_floating(compute):
-            for number, (x, found) in enumerate(zip(node.inputs, operands, strict=True)):
-                is_inline = x.node.name == "mul" and x in self.storage.read_once and x not in self.storage.sources
-                if is_inline and (found.op, found.dtype) == ("mul", compute):
-                    return self._math.add(node, operands, number)
-        return self._math.pointwise(node, operands)
-
-    def _cat(self, node: Node, at: Coordinates, mask: Mask) -> Expression:
-        axis, end, result = node.params["axis"], node.output.shape[node.params["axis"]], None
-        for x in reversed(node.inputs):
-            end -= x.shape[axis]
-            if (inside := ix.within(at[axis] - end, x.shape[axis])) is not None:
-                part = self._at(x, (*at[:axis], at[axis] - end, *at[axis + 1 :]), mask + inside)
-                result = part if result is None else self._math.select(inside, part, result)
-        return result or self._math.number(0, node.output.dtype)
-
-    def _combine(self, node: Node, at: Coordinates, mask: Mask) -> Expression:
-        (x,), axes, math = node.inputs, node.params["axes"], self._math
-        choices = [[ZERO + tap for tap in range(x.shape[a])] if a in axes else [at[a]] for a in range(x.ndim)]
-        terms = [math.term(node, self._at(x, tap, mask)) for tap in itertools.product(*choices)]
-
-        def combined(total: Expression, term: Expression) -> Expression:
-            if node.name == "sum" and term.op == x.node.name == "mul" and dtypes.is_floating(term.dtype):
-                return math.make("fma", term.dtype, [*term.operands, total])
-            return math.make(ACCUMULATORS[node.name][1], term.dtype, [total, term])
-
-        return math.finish(node, functools.reduce(combined, terms))
 
 
 def _domain(stage: Node) -> Value:

@@ -21,7 +21,7 @@ if (data[1]) {
 }"""
 
 
-def _call(
+def call(
     node: Node, schedule: str, body: str, job: Job, threads: int, writes: Sequence[Place], numbers: str
 ) -> KernelCall:
     definitions = {"WIDE": 1, "THREADS": threads, "ARRAYS": len(job.arrays), "NUMBERS": numbers}
@@ -40,7 +40,7 @@ def _call(
 def random_key(node: Node, result: Place) -> KernelCall:
     """The key that the caller's library has drawn, or else our generator's next. So each replay has a new one, too."""
     job = Job([result, places.GIVEN_KEY, places.GENERATOR], bytes(8), 1)
-    return _call(node, "scalar", _RANDOM_KEY, job, 1, [result], "long long unused;")
+    return call(node, "scalar", _RANDOM_KEY, job, 1, [result], "long long unused;")
 
 
 def ctc(node: Node, operands: Sequence[Place], loss: Place, gradient: Place | None) -> KernelCall:
@@ -52,4 +52,4 @@ def ctc(node: Node, operands: Sequence[Place], loss: Place, gradient: Place | No
     job = Job([*operands, loss, gradient, table], numbers, batch)
     body = f"using Real = {TYPES[loss.dtype]};\n{text_of('ctc.cuh')}"
     writes = [x for x in (loss, gradient, table) if x]
-    return _call(node, "scan", body, job, CTC_THREADS, writes, "long long rows, batch, classes, longest, blank;")
+    return call(node, "scan", body, job, CTC_THREADS, writes, "long long rows, batch, classes, longest, blank;")

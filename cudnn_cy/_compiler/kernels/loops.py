@@ -67,6 +67,12 @@ class Expression:
 class Store(NamedTuple):
     access: Access
     expression: Expression
+    condition: Expression | None = None  # of a scatter. It is computed from every position that the address looks up.
+    adds: bool = False  # atomically
+
+    @property
+    def roots(self) -> list[Expression]:
+        return [self.expression, self.condition] if self.condition else [self.expression]
 
 
 @dataclass
@@ -78,7 +84,7 @@ class Kernel:
 
     @cached_property
     def expressions(self) -> list[Expression]:
-        return reachable(store.expression for store in self.stores)
+        return reachable(root for store in self.stores for root in store.roots)
 
     @cached_property
     def loads(self) -> list[Expression]:

@@ -93,7 +93,7 @@ class _Renderer:
             scope.store(store)
 
     def _stored_items(self, position: Sequence[str], known: Mapping[Expression, str]) -> list[str]:
-        roots = [store.expression for store in self.kernel.stores]
+        roots = [root for store in self.kernel.stores for root in store.roots]
         loads, names = self._prefetch(self._prefetchable(roots) if self.schedule.items > 1 else [], position)
         return [*loads, *self._items(position, {**names, **known}, self._store_elements)]
 
@@ -136,7 +136,10 @@ class _Renderer:
             scope.per_lane.append(f"{tile}[column][row + l] = {text};")
             names[load] = f"{tile}[column{' + l' * (self.lanes.width > 1)}][row]"
         lines += [*self.outer.flush(), f"UNROLLED for (int k = 0; k < {side * side // (THREADS * width)}; k++) {{"]
-        lines += [*position("k", width, "row", "column"), *scope.flush(), "}", "__syncthreads();"]
+        filling = scope.flush()
+        if any(x.lookups for x in schedule.turned) and any(x.op == "report" for x in self.kernel.expressions):
+            filling = ["if (valid) {", *filling, "}"]  # the caller's indices end where the array does
+        lines += [*position("k", width, "row", "column"), *filling, "}", "__syncthreads();"]
         items = self._stored_items(position("start + k", self.lanes.width, "column", "row"), names)
         count = side * side // (THREADS * self.lanes.width)
         return [

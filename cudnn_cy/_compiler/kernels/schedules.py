@@ -88,6 +88,8 @@ def is_split(access: Access, kept: Iterable[Loop], reduced: Collection[Loop], mu
 
 def schedule(kernel: Kernel, multiprocessors: int, split: bool = False) -> list[tuple[Kernel, Schedule]]:
     """The launches that compute `kernel`."""
+    if any(store.condition for store in kernel.stores):  # neighbouring threads' atomics share one transaction
+        return [(kernel, _elementwise(kernel, 1 if kernel.stores[0].adds else MOST_LANES))]
     if not kernel.reduced:
         return [(kernel, _transpose(kernel) or _elementwise(kernel))]
     split = split and bool(kernel.reductions)
@@ -125,9 +127,9 @@ def _moving(kernel: Kernel) -> list[Access]:
     return [*(load.detail for load in kernel.streamed), *(s.access for s in kernel.stores if kernel.is_per_element(s))]
 
 
-def _elementwise(kernel: Kernel) -> Schedule:
+def _elementwise(kernel: Kernel, most_lanes: int = MOST_LANES) -> Schedule:
     counters = Counters([], _ordered(kernel.kept, kernel.model))
-    lanes = _lanes(kernel, counters, counters.counters[1], _moving(kernel), MOST_LANES)
+    lanes = _lanes(kernel, counters, counters.counters[1], _moving(kernel), most_lanes)
     widest = max(access.itemsize for access in _moving(kernel))
     items = _items(kernel, lanes, min(MOST_LANES // lanes.width, FULL_ALIGNMENT // (widest * lanes.width)))
     return Schedule(

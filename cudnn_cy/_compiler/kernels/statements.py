@@ -67,6 +67,14 @@ class Arguments:
         return f"p.n{len(self.fields) - 1}"
 
 
+def _written(store: Store, pointer: str, value: str) -> str:
+    if not store.adds:
+        return f"*({pointer}) = {value}"
+    dtype = store.access.place.dtype
+    kind = "unsigned long long" if dtype == "int64" else TYPES[dtype]
+    return f"atomicAdd(({kind}*)({pointer}), ({kind}){value})"
+
+
 class Scope:
     """The statements for one position of a thread: those that its lanes share, then a loop over the lanes.
 
@@ -121,7 +129,11 @@ class Scope:
 
     def store(self, store: Store, condition: str = "true") -> None:
         access, value = store.access, self.value(store.expression)
-        if self.lanes.is_vector(access):
+        if store.condition:
+            condition = self.value(store.condition)
+        if store.condition and (store.adds or self.lanes.varies(store.condition) or not self.lanes.is_vector(access)):
+            self.per_lane.append(f"if ({condition}) {_written(store, self._pointer(access, True), value)};")
+        elif self.lanes.is_vector(access):
             name = self.arguments.variable()
             self.shared.append(f"Vector<{TYPES[access.place.dtype]}, {self.lanes.width}> {name};")
             self.per_lane.append(f"{name}.of[l] = {value};")

@@ -21,15 +21,22 @@ class _Batch:
 
 
 def batch(calls: Sequence[Call]) -> list[Call]:
-    """A batch runs where its last member would, so it closes once anything reads a member's result."""
+    """A batch runs where its last member would, so it closes once anything reads a member's result.
+
+    It also closes once a scatter overwrites a member's operand.
+    """
     waiting: dict[Hashable, _Batch] = {}
     writers: dict[Buffer, list[_Batch]] = {}
+    readers: dict[Buffer, list[_Batch]] = {}
     batches: dict[Call, _Batch] = {}
     previous: Call | None = None
     for call in calls:
         for place in call.reads:
             for writer in writers.pop(place.buffer, ()):
                 writer.is_open = False
+        for place in call.writes:
+            for reader in readers.pop(place.buffer, ()) if place in call.reads else ():
+                reader.is_open = False
         if isinstance(call, KernelCall) and call.is_batchable:
             key = call.body, call.name, call.threads, call.is_setup
             found = waiting.get(key)
@@ -41,6 +48,8 @@ def batch(calls: Sequence[Call]) -> list[Call]:
             batches[call] = found
             for place in call.writes:
                 writers.setdefault(place.buffer, []).append(found)
+            for place in call.reads:
+                readers.setdefault(place.buffer, []).append(found)
         previous = call
     last = [call for call in calls if call not in batches or batches[call].members[-1] is call]
     return [_merged(batches[call].members) if call in batches else call for call in last]

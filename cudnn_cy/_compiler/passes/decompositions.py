@@ -10,7 +10,7 @@ from cudnn_cy import bindings as b
 from cudnn_cy._compiler import primitives
 from cudnn_cy._compiler.cudnn import recurrent as cudnn_recurrent
 from cudnn_cy._compiler.passes import attention as blocks
-from cudnn_cy._compiler.passes import costs, norms, products, random, rewrites, windows
+from cudnn_cy._compiler.passes import costs, norms, products, random, rewrites, scatters, windows
 from cudnn_cy._compiler.passes.sweep import Rule, Sweep, Table
 from cudnn_cy._core import dtypes
 from cudnn_cy._ir import (
@@ -24,6 +24,7 @@ from cudnn_cy._ir import (
     recurrent,
     response_norm,
     sampling,
+    scattering,
     softmax,
     views,
 )
@@ -127,6 +128,8 @@ _RULES: Table = [
     ([indexing.RESAMPLE], windows.resample),
     ([sampling.SAMPLE], windows.sample),
     ([sampling.LAID_OUT_LIKE], lambda node, sweep: node.inputs[1]),
+    ([scattering.PUT], scatters.put),
+    ([scattering.SURROGATE], lambda node, sweep: node.inputs[0]),
     ([draws.DRAW], random.draw),
     ([draws.UNIFORM], random.uniform),
     ([draws.SEEDED_DRAW], random.seeded_draw),

@@ -6,7 +6,7 @@ Orders flow forward from the inputs. Where an operation has a choice, it takes t
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from cudnn_cy._compiler import matrices, places, primitives
 from cudnn_cy._compiler.context import Context
@@ -24,14 +24,26 @@ LEAST_BATCHED_ROWS = 128  # fewer leave most of a tile empty, so a batch of them
 
 
 def lay_out(
-    program: Program, inputs: Mapping[Value, Place], wanted: Sequence[Order | None], context: Context
+    program: Program,
+    inputs: Mapping[Value, Place],
+    wanted: Sequence[Order | None],
+    context: Context,
+    writable: Collection[Buffer] = (),
+    copying: Collection[int] = (),
 ) -> tuple[Program, dict[Value, Place]]:
-    """`wanted` has an order for each of the program's results, or None if any will do."""
+    """`wanted` has an order for each of the program's results, or None if any will do.
+
+    A WRITE may overwrite a temporary or a `writable` input, unless its number among the WRITEs is in `copying`.
+    """
     nodes = program.nodes()
     preferred = _preferences(nodes, Orders(inputs, context), dict(zip(program.results, wanted, strict=True)))
     layout = _Layout(nodes, Orders(inputs, context), preferred, context)
+    writes = {node: number for number, node in enumerate(node for node in nodes if node.op is primitives.WRITE)}
     for node in nodes:
-        layout.add(node)
+        if node in writes:
+            layout.add_write(node, writable, writes[node] in copying)
+        else:
+            layout.add(node)
     results = [layout.result(layout.new[value], order) for value, order in zip(program.results, wanted, strict=True)]
     return program.with_results(results), layout.orders.places
 
@@ -99,6 +111,8 @@ class _Layout:
             operands = [self._for_attention(x) if role in roles else x for role, x in enumerate(operands)]
         elif node.op in primitives.RECURRENTS:  # the weights, which are no sequences or states, are packed later
             operands = [self._dense(x, places.row_major(3)) if x.ndim == 3 else x for x in operands]
+        elif node.op in primitives.ORDERINGS:
+            operands = [self._dense(x, places.row_major(x.ndim)) for x in operands]
         elif node.op is views.CAT and (joined := self._join(old, node)):
             self.new[old.output] = joined
             return
@@ -116,6 +130,20 @@ class _Layout:
                 )
                 self.places[y] = places.allocated(y, orders.features_last(like))
         self.new.update(zip(old.outputs, node.outputs, strict=True))
+
+    def add_write(self, old: Node, writable: Collection[Buffer], must_copy: bool) -> None:
+        x, *others = (self.new[value] for value in old.inputs)
+        place = self.places[x]
+        is_own = place.buffer.kind == "temporary" and place.buffer.size == costs.nbytes(x)
+        if must_copy or place.is_broadcast or not (is_own or place.buffer in writable):
+            x = COPY(x)
+            x.node.constant = old.constant
+            place = self.places[x] = places.allocated(x, self.preferred.get(old.output, place.order))
+        for number, other in enumerate(others):
+            if self.places[other].buffer is place.buffer:
+                others[number] = self._copy(other, places.dense_strides(other.shape))
+        y = self.new[old.output] = primitives.WRITE(x, *others, **old.params)
+        y.node.origin, y.node.constant, self.places[y] = old.origin, old.constant, place
 
     def result(self, value: Value, order: Order | None) -> Value:
         """One that is computed anyway is computed in the order in which it is delivered."""

@@ -10,12 +10,12 @@ from cudnn_cy._compiler.context import Context, Refused
 from cudnn_cy._compiler.cudnn import attention, convolution, matmul, recurrent, sampling
 from cudnn_cy._compiler.epilogues import Epilogue
 from cudnn_cy._compiler.kernels import calls as kernel_calls
-from cudnn_cy._compiler.kernels import handwritten
-from cudnn_cy._compiler.kernels.fusion import Fusion
+from cudnn_cy._compiler.kernels import handwritten, ordering
+from cudnn_cy._compiler.kernels.fusion import Fusion, Scatter
 from cudnn_cy._compiler.lowering import Lowering
 from cudnn_cy._compiler.passes.partition import Group, Partition
 from cudnn_cy._compiler.places import Buffer, Place
-from cudnn_cy._ir import linear, views
+from cudnn_cy._ir import linear, sorting, views
 from cudnn_cy._ir.attention import KEPT
 from cudnn_cy._ir.ctc import CTC
 from cudnn_cy._ir.graph import Node, Primitive, Value
@@ -28,10 +28,21 @@ def _ctc(lowering: Lowering, node: Node) -> None:
     lowering.calls.append(handwritten.ctc(node, operands, *results))
 
 
+def _ordering(lowering: Lowering, node: Node) -> None:
+    (x, *others), y = [lowering.places[x] for x in node.inputs], lowering.places[node.output]
+    if node.op is sorting.SORT:
+        lowering.calls += ordering.sort(node, x, y)
+    elif node.op is sorting.SCAN:
+        lowering.calls += ordering.scan(node, x, next(iter(others), None), y, lowering.target.multiprocessors)
+    else:
+        lowering.calls.append(ordering.search(node, x, others[0], y))
+
+
 _LOWERINGS: dict[Primitive, Callable[[Lowering, Node], None]] = {
     **dict.fromkeys(primitives.ATTENTIONS, attention.lower),
     **dict.fromkeys(primitives.RECURRENTS, recurrent.lower),
     KEPT: attention.lower_kept,
+    **dict.fromkeys(primitives.ORDERINGS, _ordering),
     CTC: _ctc,
     SAMPLE_BACKWARD: sampling.lower,
     primitives.JOINED: lambda lowering, node: None,
@@ -49,6 +60,8 @@ def lower(partition: Partition, places: Mapping[Value, Place], context: Context)
         try:
             if group.fusion:
                 _kernel(lowering, group.fusion, ends_at_start)
+            elif group.scatter:
+                _scatter(lowering, group.scatter)
             elif group.epilogue:
                 _product(lowering, group.epilogue)
             else:
@@ -73,6 +86,12 @@ def _kernel(lowering: Lowering, fusion: Fusion, ends_at_start: Mapping[Buffer, b
     lowering.calls += kernel_calls.calls_of(
         kernel, lowering.target, nodes, split=fusion.is_split, extent=fusion.extent, backwards=backwards
     )
+
+
+def _scatter(lowering: Lowering, scatter: Scatter) -> None:
+    nodes = sorted((node for node in scatter.nodes if node.op not in _SILENT), key=lambda node: node.serial)
+    lowering.calls += kernel_calls.calls_of(scatter.kernel, lowering.target, nodes, extent=scatter.extent)
+    lowering.forget_copies(scatter.kernel.stores[0].access.place.buffer)
 
 
 def _product(lowering: Lowering, epilogue: Epilogue) -> None:

@@ -19,7 +19,7 @@ def drop_unread(calls: Sequence[Call], deliveries: Sequence[Call]) -> list[Call]
     needed = {place.buffer for call in deliveries for place in call.reads}
     kept = []
     for call in reversed(calls):
-        if any(place.buffer in needed for place in call.writes):
+        if any(place.buffer in needed or place.buffer.kind == "input" for place in call.writes):
             kept.append(call)
             needed.update(place.buffer for place in call.reads)
     return kept[::-1]

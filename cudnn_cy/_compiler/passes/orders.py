@@ -8,7 +8,19 @@ from cudnn_cy._compiler import places, primitives
 from cudnn_cy._compiler.context import Context
 from cudnn_cy._compiler.places import Order, Place
 from cudnn_cy._core import dtypes
-from cudnn_cy._ir import attention, ctc, indexing, leaves, linear, normalization, pooling, promotion, sampling, views
+from cudnn_cy._ir import (
+    attention,
+    ctc,
+    indexing,
+    leaves,
+    linear,
+    normalization,
+    pooling,
+    promotion,
+    sampling,
+    scattering,
+    views,
+)
 from cudnn_cy._ir.graph import Node, Primitive, Value, ancestors
 from cudnn_cy._ir.pointwise import POINTWISE
 
@@ -43,6 +55,8 @@ RULES: dict[Primitive, Callable[[Node, Sequence[Place]], Order]] = {
     normalization.NORM_BACKWARD: lambda node, xs: xs[1].order,
     views.ARRANGE: lambda node, xs: tuple(node.params["order"]),
     indexing.GATHER: lambda node, xs: xs[0].order,
+    **dict.fromkeys((scattering.TAKE, *primitives.ORDERINGS), _row_major),
+    **dict.fromkeys((scattering.PUT, scattering.SURROGATE, primitives.WRITE), lambda node, xs: xs[0].order),
     primitives.UNFOLD: _unfolded,
 }
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from cudnn_cy._compiler import primitives
 from cudnn_cy._compiler.context import Context
 from cudnn_cy._compiler.epilogues import Epilogue
-from cudnn_cy._compiler.kernels.fusion import Fusion, Storage, Unfusable
+from cudnn_cy._compiler.kernels.fusion import Fusion, Scatter, Storage, Unfusable
 from cudnn_cy._compiler.passes import costs, routes, stages
 from cudnn_cy._compiler.passes.sweep import Uses
 from cudnn_cy._compiler.places import Place
@@ -28,6 +28,7 @@ class Group:
     position: int
     epilogue: Epilogue | None = None  # of a product
     fusion: Fusion | None = None  # of a kernel
+    scatter: Scatter | None = None  # of a WRITE
     reads: dict[Value, None] = field(default_factory=dict)
     is_read: bool = False  # by another group, so it can no longer move behind those that follow it
     reasons: list[str] = field(default_factory=list)  # why it is not fused with what it reads
@@ -56,6 +57,8 @@ def partition(program: Program, places: Mapping[Value, Place], context: Context)
         elif node.output in stored and node.op not in leaves.LEAVES and any(y.size for y in node.outputs):
             if node.op in (*primitives.STANDALONE, primitives.JOINED):
                 grouping.start(Group([node], 0))
+            elif node.op is primitives.WRITE:
+                grouping.overwrite(node)
             else:
                 grouping.fuse(node)
     groups = sorted(grouping.groups, key=lambda group: group.position)
@@ -81,6 +84,13 @@ class _Grouping:
         self._record(
             group, group.nodes, self._sources(x for node in group.nodes for x in node.inputs if x not in inner)
         )
+
+    def overwrite(self, node: Node) -> None:
+        """Whatever reads the old contents stays before it."""
+        old = self.storage.sources[node.inputs[0]]
+        for group in self.groups:
+            group.is_read |= old in group.reads
+        self.start(Group([node], 0, scatter=Scatter(node, self.storage)))
 
     def fuse(self, stage: Node) -> None:
         reads, reasons = self._sources(stage.inputs), []

@@ -16,7 +16,7 @@ from cudnn_cy._compiler.passes import costs
 from cudnn_cy._compiler.passes.sweep import Uses
 from cudnn_cy._compiler.places import Place
 from cudnn_cy._core import dtypes
-from cudnn_cy._ir import indexing, leaves, promotion, views
+from cudnn_cy._ir import indexing, leaves, promotion, scattering, views
 from cudnn_cy._ir.graph import Node, Value
 from cudnn_cy._ir.pointwise import POINTWISE
 
@@ -25,9 +25,11 @@ MOST_DEPTH = 64  # of nodes, through which a kernel is built by recursion
 MOST_WINDOW_WORK = 24  # for each element of a window, of which a kernel may unroll dozens
 MOST_ARRAYS = 10
 MOST_BRANCHES = 256  # of an index, which each nested index map multiplies
-_EXPANDING = (POINTWISE, primitives.UNFOLD, primitives.PIECES, indexing.GATHER)
+_GATHERS = (indexing.GATHER, scattering.TAKE)
+_EXPANDING = (POINTWISE, primitives.UNFOLD, primitives.PIECES, *_GATHERS)
 _ALWAYS = {*primitives.STANDALONE, *primitives.REDUCTIONS, *leaves.LEAVES, primitives.COPY, primitives.JOINED}
-_MOVING = {*views.VIEWS, views.ARRANGE, views.CAT, views.EMBED, primitives.UNFOLD, primitives.PIECES, indexing.GATHER}
+_ALWAYS.add(primitives.WRITE)
+_MOVING = {*views.VIEWS, views.ARRANGE, views.CAT, views.EMBED, primitives.UNFOLD, primitives.PIECES, *_GATHERS}
 _CHOOSING = ("where", "maximum", "minimum", "relu", "abs", "neg")
 _EXTREMES = ("amax", "amin", "abs_max", "argmax", "argmin")
 
@@ -61,6 +63,10 @@ def find_stages(nodes: Sequence[Node], uses: Uses, places: Mapping[Value, Place]
     stages = {base[x] for x in uses.results} | {
         base[x] for n in nodes if n.op in primitives.STANDALONE for x in n.inputs
     }
+    # When each stage is overwritten, and each value is last read.
+    overwritten = {base[n.inputs[0]]: n.serial for n in reversed(nodes) if n.op is primitives.WRITE}
+    last_read = {base[x]: node.serial for node in nodes for x in node.inputs} if overwritten else {}
+    stages.update(overwritten)
     read_in_calls = {base[x] for node in nodes if not node.constant for x in node.inputs}
     found: dict[Value, _Cost] = {}
     for node in nodes:
@@ -84,6 +90,7 @@ def find_stages(nodes: Sequence[Node], uses: Uses, places: Mapping[Value, Place]
             or len(cost.reads) > MOST_ARRAYS
             or cost.depth > MOST_DEPTH
             or cost.branches > MOST_BRANCHES
+            or any(node.serial < overwritten.get(base[x], -1) <= last_read.get(y, -1) for x in cost.reads)
             or (cost.follows_reduction and times > 1)
             or (y in reduced and _transposes(node, found, places))
             or (cost.reads and costs.is_worth_storing(y, extra, times, sum(cost.reads.values()), readers))
@@ -118,7 +125,7 @@ def _computed(node: Node, operands: Sequence[_Cost]) -> _Cost:
     work = costs.instructions(node) + sum(each.work for each in distinct.values())
     if node.op is primitives.COMBINE:
         work *= node.inputs[0].size // node.output.size
-    elif node.op is indexing.GATHER:  # its positions are mostly shared by a thread's lanes
+    elif node.op in _GATHERS:  # its positions are mostly shared by a thread's lanes
         work -= min(operands[1].work, costs.LOAD)
     reads = {value: size for each in operands for value, size in each.reads.items()}
     follows = node.op is POINTWISE and any(
@@ -154,11 +161,7 @@ def _demand(
                 y in reduced and node.op in (POINTWISE, views.ARRANGE, *views.VIEWS)
             ):
                 reduced.add(x)
-            if (
-                node.op is primitives.UNFOLD
-                or (node.op is indexing.GATHER and y.size > x.size)
-                or (is_view and y in windowed)
-            ):
+            if node.op is primitives.UNFOLD or (node.op in _GATHERS and y.size > x.size) or (is_view and y in windowed):
                 windowed.add(x)
     return evaluations, passes, reduced, windowed
 

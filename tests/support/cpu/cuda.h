@@ -31,7 +31,13 @@ inline double fma(double x, double y, double z) { return __builtin_fma(x, y, z);
 #define __float_as_uint(x) __builtin_bit_cast(unsigned, x)
 #define __double2ll_rn(x) (x >= 0x1p63 ? ~0ULL >> 1 : x < -0x1p63 ? 1ULL << 63 : __builtin_llrint(x))
 #define __umulhi(x, y) (unsigned)((unsigned long long)(x) * (y) >> 32)
-#define atomicAdd(counter, more) __atomic_fetch_add(counter, more, __ATOMIC_RELAXED)
+
+// One thread runs at a time.
+template <class T> T atomicAdd(T* total, T more) {
+    const T old = *total;
+    *total = old + more;
+    return old;
+}
 
 inline unsigned __shfl_xor_sync(unsigned, unsigned word, int distance) {
     const unsigned own = threadIdx.y * blockDim.x + threadIdx.x;
