@@ -86,6 +86,39 @@ def attention() -> Iterator[Row]:
     )
 
 
+def _bfloat16(*shape: int, scale: float = 1.0) -> Any:
+    return normal(*shape, scale=scale).bfloat16()
+
+
+def _int4_weights(size: int, block: int) -> tuple[Any, Any, Any]:
+    """A square matrix: packed, its scales, and the same in bfloat16."""
+    packed = torch.randint(256, (size, size // 2), device="cuda", dtype=torch.uint8)
+    scales, signed = _bfloat16(size, size // block, scale=1 / 256), packed.view(torch.int8)
+    numbers = torch.stack([signed << 4 >> 4, signed >> 4], -1).view(size, -1, block)
+    return packed, scales, (numbers * scales[..., None]).view(size, size)
+
+
+def products() -> Iterator[Row]:
+    """Each call reads four matrices in turn, as a model's layers do, so that none stays in the L2 cache."""
+    matrices = [_int4_weights(8192, 128) for _ in range(4)]
+    quantized = dnn.fuse(lambda x, packed, scales: dnn.linear(x, dnn.dequantize(packed, scales, 128)))
+    for rows in (1, 64):
+        x = _bfloat16(rows, 8192)
+        calls = {
+            "PyTorch": lambda x=x: [functional.linear(x, dense) for _, _, dense in matrices][-1],
+            "ours": lambda x=x: [quantized(x, packed, scales) for packed, scales, _ in matrices][-1],
+        }
+        times = {name: time / len(matrices) for name, time in gpu_times(calls, repeats=2).items()}
+        work = f"{rows} row{'s' * (rows > 1)} by 8192x8192 int4 weights"
+        yield Row(work, times["ours"], "PyTorch, bfloat16", times["PyTorch"])
+    for rows, experts in ((8192, 8), (8, 64)):
+        a, weights = _bfloat16(rows, 2048), _bfloat16(experts, 2048, 2048, scale=1 / 45).mT
+        ends = torch.bincount(torch.randint(experts, (rows,)), minlength=experts).cumsum(0).int().cuda()
+        libraries = {"PyTorch": functional, "ours": dnn}
+        times = gpu_times({name: partial(f.grouped_mm, a, weights, offs=ends) for name, f in libraries.items()})
+        yield Row(f"`grouped_mm`, {rows} rows for {experts} experts", times["ours"], "PyTorch", times["PyTorch"])
+
+
 def algorithms() -> Iterator[Row]:
     """Each fixed-function algorithm that takes the convolution, beside the engine that the heuristics pick."""
     x, w = normal(32, 64, 56, 56), normal(64, 64, 3, 3, scale=1 / 24)

@@ -17,7 +17,9 @@ import harness
 from comparison import Row
 
 PARTS = {"host": "host_time.rows", "cache": "second_process.rows", "sizes": "new_sizes.rows"}
-PARTS |= {name: f"gpu_time.{name}" for name in ("convolution", "pointwise", "norms", "attention", "algorithms")}
+PARTS |= {
+    name: f"gpu_time.{name}" for name in ("convolution", "pointwise", "norms", "attention", "products", "algorithms")
+}
 PARTS |= {"inference": "networks.inference"}
 HEADER = "| Work | Ours | Peer | Its | Ratio |\n|---|---|---|---|---|"
 

@@ -15,6 +15,7 @@ from cudnn_cy._ops import (
     activation,
     arithmetic,
     conversion,
+    extremes,
     gathering,
     indexing,
     logic,
@@ -22,6 +23,7 @@ from cudnn_cy._ops import (
     positions,
     probabilities,
     product,
+    rearranging,
     reduction,
 )
 from cudnn_cy._ops import shape as shapes
@@ -184,6 +186,10 @@ class Operators:
         """In reverse order along `dims`."""
         return shapes.flip(self, _sizes(dims))
 
+    def repeat(self, *repeats: Any) -> Any:
+        """Copies of the whole array side by side, `repeats` along each dimension."""
+        return rearranging.repeat(self, _sizes(repeats))
+
     def expand(self, *sizes: Any) -> Any:
         """Broadcast to `sizes`; -1 keeps a size."""
         return shapes.broadcast_to(self, _sizes(sizes))
@@ -232,6 +238,10 @@ class Operators:
     index_add_, index_copy_ = map(_updating, (gathering.index_add, gathering.index_copy))
     cumsum, sort, argsort, topk = map(_method, (ordering.cumsum, ordering.sort, ordering.argsort, ordering.topk))
     multinomial = _method(ordering.multinomial)
+    max, min, logsumexp = map(_method, (extremes.max, extremes.min, reduction.logsumexp))
+    all, any, bmm, unbind = map(_method, (reduction.all, reduction.any, product.bmm, shapes.unbind))
+    tril, triu, roll = map(_method, (rearranging.tril, rearranging.triu, rearranging.roll))
+    repeat_interleave = _method(rearranging.repeat_interleave)
     clip = clamp
 
     def half(self) -> Any:

@@ -23,7 +23,8 @@ FORMAT = 1
 _WITH_BACKWARD = """attention avg_pool batch_norm grid_sample gru instance_norm layer_norm
     log_softmax lstm max_pool rms_norm rnn softmax"""
 _OTHERS = """conv conv_backward_data conv_backward_filter matmul batch_norm_relu batch_norm_add_relu sign_bits
-    relu_batch_norm_backward attention_kept dropout packed_ctc_loss sum mean prod amax amin abs_max norm1 norm2"""
+    relu_batch_norm_backward attention_kept dropout packed_ctc_loss sum mean prod amax amin abs_max norm1 norm2
+    expert_matmul quantized_matmul"""
 # What a step's `operations` may hold, apart from copies and fills.
 OPERATIONS = {name + suffix for name in _WITH_BACKWARD.split() for suffix in ("", "_backward")}
 OPERATIONS |= {*_OTHERS.split(), *pointwise.GRADIENTS, *pointwise.COMPARISONS, *pointwise.LOGICAL}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from cudnn_cy._ir import attention, ctc, linear, promotion, recurrent, sampling, sorting, views
+from cudnn_cy._ir import attention, ctc, linear, promotion, recurrent, sampling, segments, sorting, views
 from cudnn_cy._ir.graph import Primitive, Shape, Value
 from cudnn_cy._ir.pooling import Windows
 from cudnn_cy._ir.reduction import REDUCE
@@ -35,6 +35,10 @@ MOMENTS = Primitive("moments", lambda x, axes: [*REDUCE.shape_rule(x, "", axes, 
 POWERS = Primitive("powers", lambda x, axes, is_rough: MOMENTS.shape_rule(x, axes))
 # x, as if it were not constant. What is computed from it is then not kept in the plan's memory.
 RUN_TIME = Primitive("run_time", COPY.shape_rule, effect=True)
+# x (rows, K) times the transpose of the dequantized (N, K) weights and their scales.
+QUANTIZED_MATMUL = Primitive("quantized_matmul", lambda x, w, scales, block, dtype: [((x.shape[0], w.shape[0]), dtype)])
+# A grouped product that is given where each group starts. The last runs to the end.
+EXPERT_MATMUL = Primitive("expert_matmul", segments.GROUPED.shape_rule)
 # 64 new random bits in each call.
 RANDOM_KEY = Primitive("random_key", lambda: [((), "int64")], effect=True)
 # (x, source, is_written, *positions): a PUT of the elements where `is_written` holds, in the memory of x. It adds by
@@ -43,9 +47,10 @@ WRITE = Primitive("write", lambda x, *_, **params: [(x.shape, x.dtype)])
 
 REDUCTIONS = (REDUCE, MOMENTS, POWERS)
 PRODUCTS = (*linear.CONVOLUTIONS, linear.MATMUL)
+SPECIAL_MATMULS = (QUANTIZED_MATMUL, EXPERT_MATMUL)
 ATTENTIONS = (attention.ATTENTION, attention.ATTENTION_BACKWARD)
 RECURRENTS = (recurrent.RECURRENT, recurrent.RECURRENT_BACKWARD)
 ORDERINGS = (sorting.SORT, sorting.SCAN, sorting.SEARCH)  # their arrays are dense and row-major
 # These are steps of their own, which read their operands from memory. All else is part of a generated kernel.
 STANDALONE = {*PRODUCTS, *ATTENTIONS, *RECURRENTS, attention.KEPT, ctc.CTC, sampling.SAMPLE_BACKWARD, RANDOM_KEY}
-STANDALONE.update(ORDERINGS)
+STANDALONE.update(ORDERINGS, SPECIAL_MATMULS)

@@ -9,8 +9,10 @@ cdef enum:
 
 OPERATIONS = ("one_hot", "nll_loss", "cross_entropy", "ctc_loss")
 OPERATIONS += ("index", "embedding", "gather", "index_select", "scatter", "scatter_add", "index_add", "index_copy")
-OPERATIONS += ("sort", "argsort", "topk", "multinomial")
+OPERATIONS += ("sort", "argsort", "topk", "multinomial", "repeat_interleave", "grouped_mm")
 _CAUSES = {"multinomial": "a weight was negative, infinite or NaN, or all of a row's were 0"}
+_CAUSES["repeat_interleave"] = "a count was negative, or the counts did not add up to output_size"
+_CAUSES["grouped_mm"] = "an offset was negative, less than the one before it, or past the end"
 
 cdef int64_t unused = 0
 cdef volatile int64_t* word = &unused

@@ -94,6 +94,11 @@ def trunc(x: Value) -> Value:
     return where(pointwise("lt", x, 0), pointwise("ceil", x), pointwise("floor", x))
 
 
+def quotient(x: Value, divisor: int) -> Value:
+    """Of integers, rounded toward zero."""
+    return POINTWISE(x, as_value(divisor), mode="div", dtype=x.dtype, compute=x.dtype, weak=False)
+
+
 def sign(x: Value) -> Value:
     return cast(pointwise("gt", x, 0), x.dtype) - cast(pointwise("lt", x, 0), x.dtype)
 

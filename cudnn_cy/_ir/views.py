@@ -86,6 +86,10 @@ def cat(xs: Sequence[Value], axis: int) -> Value:
     return parts[0] if len(parts) == 1 else CAT(*parts, axis=axis)
 
 
+def detach(x: Value) -> Value:
+    return DETACH(x, shape=x.shape)
+
+
 def arrange(x: Value, order: Sequence[int]) -> Value:
     return ARRANGE(x, order=tuple(order))
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from cudnn_cy._core import dtypes
 from cudnn_cy._ir import pointwise as ir
-from cudnn_cy._ir import promotion
+from cudnn_cy._ir import promotion, views
 from cudnn_cy._ir.graph import Operand, Value
-from cudnn_cy._ir.views import DETACH, arrange
+from cudnn_cy._ir.views import arrange
 from cudnn_cy._ops import checks
 from cudnn_cy._tracing import operation, passing_operation, view_operation
 
@@ -68,5 +68,4 @@ def clone(input: Value, *, memory_format: object = "preserve_format", out: Value
 @view_operation
 def detach(input: Value, *, out: Value | None = None) -> Value:
     """The same elements, through which no gradient passes."""
-    x = checks.array("detach", "input", input)
-    return DETACH(x, shape=x.shape)
+    return views.detach(checks.array("detach", "input", input))

@@ -6,9 +6,13 @@ from cudnn_cy._ops import (
     activation,
     arithmetic,
     attention,
+    contraction,
     conversion,
     convolution,
     creation,
+    elementwise_loss,
+    experts,
+    extremes,
     gathering,
     logic,
     loss,
@@ -19,7 +23,9 @@ from cudnn_cy._ops import (
     positions,
     probabilities,
     product,
+    quantization,
     random,
+    rearranging,
     reduction,
     resizing,
     sampling,
@@ -28,9 +34,13 @@ from cudnn_cy._ops import (
 from cudnn_cy._ops.activation import *  # noqa: F403
 from cudnn_cy._ops.arithmetic import *  # noqa: F403
 from cudnn_cy._ops.attention import *  # noqa: F403
+from cudnn_cy._ops.contraction import *  # noqa: F403
 from cudnn_cy._ops.conversion import *  # noqa: F403
 from cudnn_cy._ops.convolution import *  # noqa: F403
 from cudnn_cy._ops.creation import *  # noqa: F403
+from cudnn_cy._ops.elementwise_loss import *  # noqa: F403
+from cudnn_cy._ops.experts import *  # noqa: F403
+from cudnn_cy._ops.extremes import *  # noqa: F403
 from cudnn_cy._ops.gathering import *  # noqa: F403
 from cudnn_cy._ops.logic import *  # noqa: F403
 from cudnn_cy._ops.loss import *  # noqa: F403
@@ -41,7 +51,9 @@ from cudnn_cy._ops.pooling import *  # noqa: F403
 from cudnn_cy._ops.positions import *  # noqa: F403
 from cudnn_cy._ops.probabilities import *  # noqa: F403
 from cudnn_cy._ops.product import *  # noqa: F403
+from cudnn_cy._ops.quantization import *  # noqa: F403
 from cudnn_cy._ops.random import *  # noqa: F403
+from cudnn_cy._ops.rearranging import *  # noqa: F403
 from cudnn_cy._ops.reduction import *  # noqa: F403
 from cudnn_cy._ops.resizing import *  # noqa: F403
 from cudnn_cy._ops.sampling import *  # noqa: F403
@@ -52,9 +64,13 @@ if not TYPE_CHECKING:  # mypy reads only the first line below, and would export 
     __all__ += activation.__all__
     __all__ += arithmetic.__all__
     __all__ += attention.__all__
+    __all__ += contraction.__all__
     __all__ += conversion.__all__
     __all__ += convolution.__all__
     __all__ += creation.__all__
+    __all__ += elementwise_loss.__all__
+    __all__ += experts.__all__
+    __all__ += extremes.__all__
     __all__ += gathering.__all__
     __all__ += logic.__all__
     __all__ += loss.__all__
@@ -65,7 +81,9 @@ if not TYPE_CHECKING:  # mypy reads only the first line below, and would export 
     __all__ += positions.__all__
     __all__ += probabilities.__all__
     __all__ += product.__all__
+    __all__ += quantization.__all__
     __all__ += random.__all__
+    __all__ += rearranging.__all__
     __all__ += reduction.__all__
     __all__ += resizing.__all__
     __all__ += sampling.__all__

@@ -20,7 +20,7 @@ __all__ = ["cross_entropy", "ctc_loss", "nll_loss"]
 _REDUCTIONS = ("none", "mean", "sum")
 
 
-def _reduction(name: str, reduction: str, size_average: bool | None, reduced: bool | None) -> str:
+def reduction_of(name: str, reduction: str, size_average: bool | None, reduced: bool | None) -> str:
     """The two flags are PyTorch's older way to say it."""
     if size_average is not None or reduced is not None:
         if reduced is not None and not checks.flag(name, "reduce", reduced):
@@ -30,7 +30,7 @@ def _reduction(name: str, reduction: str, size_average: bool | None, reduced: bo
     return reduction
 
 
-def _total(x: Value) -> Value:
+def total(x: Value) -> Value:
     return reshape(reduce("sum", x, range(x.ndim)), ())
 
 
@@ -72,13 +72,13 @@ def _of_labels(
     valid = pointwise("logical_and", pointwise("ge", labels, 0), pointwise("lt", labels, classes))
     losses = where(counts, where(valid, losses, math.nan), 0)
     if how != "mean":
-        return losses if how == "none" else _total(losses)
+        return losses if how == "none" else total(losses)
     shares = (
         cast(counts, x.dtype)
         if weights is None
         else where(pointwise("logical_and", counts, valid), at_labels(weights), 0)
     )
-    return _total(losses) / _total(shares)
+    return total(losses) / total(shares)
 
 
 @operation
@@ -94,7 +94,7 @@ def nll_loss(
     out: Value | None = None,
 ) -> Value:
     """Minus the log probability that `input` (N, C, ...) has for each class in `target` (N, ...)."""
-    how = _reduction("nll_loss", reduction, size_average, reduce)
+    how = reduction_of("nll_loss", reduction, size_average, reduce)
     return cast(_of_labels("nll_loss", *_scores("nll_loss", input, weight), target, ignore_index, how, 0), input.dtype)
 
 
@@ -106,7 +106,7 @@ def _of_probabilities(x: Value, axis: int, weights: Value | None, target: Value,
         wanted = wanted * (1 - smoothing) + smoothing / x.shape[axis]
     terms = x * wanted if weights is None else x * wanted * weights
     losses = -reshape(reduce("sum", terms, [axis]), x.shape[:axis] + x.shape[axis + 1 :])
-    return losses if how == "none" else _total(losses) / (losses.size if how == "mean" else 1)
+    return losses if how == "none" else total(losses) / (losses.size if how == "mean" else 1)
 
 
 @operation
@@ -125,7 +125,7 @@ def cross_entropy(
     """`nll_loss` of the `log_softmax` of `input`. `target` has classes, or probabilities in the shape of `input`."""
     name = "cross_entropy"
     how, smoothing = (
-        _reduction(name, reduction, size_average, reduce),
+        reduction_of(name, reduction, size_average, reduce),
         checks.number(name, "label_smoothing", label_smoothing),
     )
     if not 0 <= smoothing <= 1:
@@ -223,6 +223,6 @@ def ctc_loss(
     if reduction == "none":
         return cast(reshape(losses, log_probs.shape[1:-1]), log_probs.dtype)
     return cast(
-        _total(losses / pointwise("maximum", lengths, 1)) / batch if reduction == "mean" else _total(losses),
+        total(losses / pointwise("maximum", lengths, 1)) / batch if reduction == "mean" else total(losses),
         log_probs.dtype,
     )

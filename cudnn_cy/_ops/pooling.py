@@ -18,8 +18,8 @@ from cudnn_cy._ops import checks
 from cudnn_cy._tracing import operation
 
 __all__ = [
-    "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "avg_pool1d", "avg_pool2d", "avg_pool3d",
-    "max_pool1d", "max_pool2d", "max_pool3d",
+    "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool1d", "adaptive_max_pool2d",
+    "adaptive_max_pool3d", "avg_pool1d", "avg_pool2d", "avg_pool3d", "max_pool1d", "max_pool2d", "max_pool3d",
 ]  # fmt: skip
 
 Sizes: TypeAlias = int | Sequence[int]
@@ -135,8 +135,11 @@ def _avg_pool(rank: int) -> Callable[..., Any]:
     return _named(avg_pool, name)
 
 
-def adaptive_average(x: Value, counts: Shape) -> Value:
-    """Window i of m, on an axis of n, runs from floor(i n / m) to ceil((i + 1) n / m)."""
+def _adaptive_windows(x: Value, counts: Shape) -> tuple[list[int], list[int], dict[int, tuple[Any, Any]]]:
+    """Window i of m, on an axis of n, runs from floor(i n / m) to ceil((i + 1) n / m).
+
+    This gives their sizes and strides. Those are 1 on an axis where they vary, which has its starts and ends instead.
+    """
     sizes, strides, uneven = [], [], {}
     for axis, (length, count) in enumerate(zip(x.shape[2:], counts, strict=True), 2):
         starts, ends = np.arange(count) * length // count, -(-np.arange(1, count + 1) * length // count)
@@ -146,7 +149,11 @@ def adaptive_average(x: Value, counts: Shape) -> Value:
         strides.append(steps.pop() if is_even else 1)
         if not is_even:
             uneven[axis] = starts, ends
-    given, rank = x, len(counts)
+    return sizes, strides, uneven
+
+
+def adaptive_average(x: Value, counts: Shape) -> Value:
+    given, rank, (sizes, strides, uneven) = x, len(counts), _adaptive_windows(x, counts)
     if max(sizes) > 1:
         pooled = tuple(x.shape[axis] if axis in uneven else count for axis, count in enumerate(counts, 2))
         x = pooling.avg_pool(x, Windows(tuple(sizes), tuple(strides), (0,) * rank, (1,) * rank, pooled), padded=False)
@@ -157,16 +164,60 @@ def adaptive_average(x: Value, counts: Shape) -> Value:
     return cast(x, given.dtype)
 
 
+def _adaptive_maxima(x: Value, counts: Shape) -> tuple[Value, Value]:
+    """And their positions. Uneven windows are laid side by side, each filled up with its last element."""
+    rank, (sizes, strides, uneven) = len(counts), _adaptive_windows(x, counts)
+    sources = with_rank(indexing.iota(x.shape[2:]), x.ndim)
+    for axis, (starts, ends) in uneven.items():
+        sizes[axis - 2] = strides[axis - 2] = int((ends - starts).max())
+        positions = np.minimum(np.add.outer(starts, np.arange(sizes[axis - 2])), ends[:, None] - 1).reshape(1, -1)
+        x, sources = (indexing.resample(each, axis, positions) for each in (x, sources))
+    windows = Windows(tuple(sizes), tuple(strides), (0,) * rank, (1,) * rank, counts)
+    y = pooling.max_pool(x, windows)
+    found = pooling.MAX_POSITIONS(x, y, windows=windows)
+    if uneven:
+        table = reshape(sources, (1, sources.size))
+        found = reshape(cast(indexing.pick(table, 1, reshape(found, (y.size, 1))), "int64"), y.shape)
+    return y, found
+
+
+def _output_size(name: str, x: Value, wanted: object) -> Shape:
+    if isinstance(wanted, tuple | list) and len(wanted) == x.ndim - 2:
+        wanted = [length if size is None else size for size, length in zip(wanted, x.shape[2:], strict=True)]
+    counts = checks.per_axis(name, "output_size", wanted, x.ndim - 2, 0)
+    check_limits(name, x.shape[:2] + counts)
+    return counts
+
+
+def _adaptive_max_pool(rank: int) -> Callable[..., Any]:
+    name = f"adaptive_max_pool{rank}d"
+
+    def adaptive_max_pool(
+        input: Value, output_size: int | Sequence[int | None], return_indices: bool = False, *, out: Value | None = None
+    ) -> Value | tuple[Value, Value]:
+        """The maxima of windows that cover the input and give `output_size`. A size of None is the input's.
+
+        `return_indices` adds where in its flattened channel each lies, as int64.
+        """
+        x = _batched(name, checks.floating(name, "input", input), rank)
+        if 0 in (counts := _output_size(name, x, output_size)):
+            y, found = (full(x.shape[:2] + counts, 0, dtype) for dtype in (x.dtype, "int64"))
+        else:
+            y, found = _adaptive_maxima(x, counts)
+        if checks.flag(name, "return_indices", return_indices):
+            return _like(y, input), _like(found, input)
+        return _like(y, input)
+
+    return _named(adaptive_max_pool, name)
+
+
 def _adaptive_avg_pool(rank: int) -> Callable[..., Any]:
     name = f"adaptive_avg_pool{rank}d"
 
     def adaptive_avg_pool(input: Value, output_size: int | Sequence[int | None], *, out: Value | None = None) -> Value:
         """The means of windows that cover the input and give `output_size`. A size of None is the input's."""
-        x, wanted = _batched(name, checks.floating(name, "input", input), rank), output_size
-        if isinstance(wanted, tuple | list) and len(wanted) == rank:
-            wanted = [length if size is None else size for size, length in zip(wanted, x.shape[2:], strict=True)]
-        counts = checks.per_axis(name, "output_size", wanted, rank, 0)
-        check_limits(name, x.shape[:2] + counts)
+        x = _batched(name, checks.floating(name, "input", input), rank)
+        counts = _output_size(name, x, output_size)
         return _like(full(x.shape[:2] + counts, 0, x.dtype) if 0 in counts else adaptive_average(x, counts), input)
 
     return _named(adaptive_avg_pool, name)
@@ -175,3 +226,4 @@ def _adaptive_avg_pool(rank: int) -> Callable[..., Any]:
 max_pool1d, max_pool2d, max_pool3d = map(_max_pool, (1, 2, 3))
 avg_pool1d, avg_pool2d, avg_pool3d = map(_avg_pool, (1, 2, 3))
 adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = map(_adaptive_avg_pool, (1, 2, 3))
+adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = map(_adaptive_max_pool, (1, 2, 3))

@@ -8,7 +8,7 @@ from cudnn_cy._ir.views import reshape, transpose
 from cudnn_cy._ops.blend import Blend, factors
 from cudnn_cy._tracing import operation
 
-__all__ = ["linear", "matmul"]
+__all__ = ["bmm", "linear", "matmul"]
 
 
 def _product(a: Value, b: Value, dtype: str) -> Value:
@@ -42,6 +42,16 @@ def matmul(
         )
     finish = Blend("matmul", a.dtype, alpha, beta, out_dtype, out)
     return finish(_product(a, b, finish.product_dtype))
+
+
+@operation
+def bmm(input: Value, mat2: Value, out_dtype: object = None, *, out: Value | None = None) -> Value:
+    """`matmul` of (B, M, K) and (B, K, N), with no broadcasting."""
+    a, b = factors("bmm", input=input, mat2=mat2)
+    if (a.ndim, b.ndim) != (3, 3) or (a.shape[0], a.shape[2]) != b.shape[:2]:
+        raise ValueError(f"bmm: input and mat2 must be (B, M, K) and (B, K, N), not {a.shape} and {b.shape}")
+    finish = Blend("bmm", a.dtype, 1, 0, out_dtype, out)
+    return finish(ir.matmul(a, b, finish.product_dtype))
 
 
 @operation

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import math
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -12,13 +13,15 @@ from cudnn_cy._ir.graph import Shape, Value
 from cudnn_cy._ir.leaves import literal
 from cudnn_cy._ir.pointwise import cast, pointwise, where, widen
 from cudnn_cy._ir.reduction import reduce
-from cudnn_cy._ir.views import reshape
+from cudnn_cy._ir.views import detach, full, reshape
 from cudnn_cy._ops import checks
 from cudnn_cy._ops.arithmetic import power
 from cudnn_cy._ops.conversion import converted
 from cudnn_cy._tracing import operation
 
-__all__ = ["amax", "amin", "mean", "norm", "prod", "std", "sum", "var", "vector_norm"]
+__all__ = [
+    "all", "amax", "amin", "any", "logsumexp", "mean", "norm", "normalize", "prod", "std", "sum", "var", "vector_norm",
+]  # fmt: skip
 
 Dims: TypeAlias = int | Sequence[int] | None
 
@@ -92,12 +95,46 @@ def amin(input: Value, dim: Dims = (), keepdim: bool = False, *, out: Value | No
     return _extreme("amin", input, dim, keepdim)
 
 
+def _truth(name: str, input: object, dim: Dims, keepdim: bool) -> Value:
+    x = checks.array(name, "input", input)
+    axes = tuple(range(x.ndim)) if dim is None else checks.axes(name, "dim", dim, x.ndim)
+    if builtins.all(x.shape[axis] for axis in axes):
+        y = reduce("amin" if name == "all" else "amax", cast(x, "bool"), axes)
+    else:
+        y = full(reduce("sum", x, axes).shape, name == "all", "bool")
+    return _shaped(cast(y, "uint8") if x.dtype == "uint8" else y, axes, checks.flag(name, "keepdim", keepdim))
+
+
+@operation
+def all(input: Value, dim: Dims = None, keepdim: bool = False, *, out: Value | None = None) -> Value:
+    """Whether every element is nonzero. uint8 gives uint8, and any other dtype bool."""
+    return _truth("all", input, dim, keepdim)
+
+
+@operation
+def any(input: Value, dim: Dims = None, keepdim: bool = False, *, out: Value | None = None) -> Value:
+    """Whether some element is nonzero. uint8 gives uint8, and any other dtype bool."""
+    return _truth("any", input, dim, keepdim)
+
+
+@operation
+def logsumexp(input: Value, dim: Dims, keepdim: bool = False, *, out: Value | None = None) -> Value:
+    """`log(sum(exp(input)))`, which does not overflow."""
+    given = checks.array("logsumexp", "input", input)
+    dtype = given.dtype if dtypes.is_floating(given.dtype) else promotion.DEFAULT_FLOAT
+    x, axes = cast(given, promotion.accumulator(dtype)), _axes("logsumexp", given, dim)
+    top = detach(reduce("amax" if x.size else "sum", x, axes))
+    top = where(pointwise("lt", pointwise("abs", top), math.inf), top, 0)
+    y = pointwise("log", reduce("sum", pointwise("exp", x - top), axes)) + top
+    return _shaped(cast(y, dtype), axes, checks.flag("logsumexp", "keepdim", keepdim))
+
+
 def _norm(name: str, given: Value, order: float, dim: Dims, keepdim: bool, dtype: object) -> Value:
     x, result = _typed(name, given, dtype)
     if not dtypes.is_floating(result):
         raise TypeError(f"{name}: dtype must be floating-point, not {result}")
     axes = _axes(name, x, dim)
-    if (order < 0 or order == math.inf) and any(x.shape[axis] == 0 for axis in axes):
+    if (order < 0 or order == math.inf) and builtins.any(x.shape[axis] == 0 for axis in axes):
         raise ValueError(f"{name}: the norm of order {order} of no elements is undefined; the shape is {x.shape}")
     if order in _NORMS:
         y = reduce(_NORMS[order], x, axes, result)
@@ -133,6 +170,15 @@ def norm(
         raise ValueError(f"norm: p must be a number or 'fro', not {p!r}")
     order = 2 if p in ("fro", None) else checks.number("norm", "p", p)
     return _norm("norm", checks.floating("norm", "input", input), order, dim, keepdim, dtype)
+
+
+@operation
+def normalize(input: Value, p: float = 2.0, dim: Dims = 1, eps: float = 1e-12, out: Value | None = None) -> Value:
+    """`input` over its norm of order `p` along `dim`, or over `eps` if that is larger."""
+    given = checks.floating("normalize", "input", input)
+    x, least = widen(given), checks.operand("normalize", "eps", eps)
+    length = _norm("normalize", x, checks.number("normalize", "p", p), dim, True, None)
+    return cast(x / pointwise("maximum", length, least, tie=1), given.dtype)
 
 
 def _spread(name: str, input: object, dim: Dims, unbiased: bool | None, keepdim: bool, correction: object) -> Value:

@@ -16,7 +16,7 @@ from cudnn_cy._tracing import operation, view_operation
 
 __all__ = [
     "broadcast_to", "cat", "chunk", "flatten", "flip", "narrow", "permute", "reshape", "split", "squeeze", "stack",
-    "transpose", "unsqueeze",
+    "transpose", "unbind", "unsqueeze",
 ]  # fmt: skip
 
 
@@ -191,3 +191,10 @@ def narrow(input: Value, dim: int, start: int, length: int, *, out: Value | None
     if not 0 <= first <= first + count <= x.shape[axis]:
         raise ValueError(f"narrow: {count} elements from {start} do not fit dimension {axis} of shape {x.shape}")
     return ir.narrow(x, axis, first, count)
+
+
+@view_operation
+def unbind(input: Value, dim: int = 0) -> tuple[Value, ...]:
+    """The slices along `dim`, each without that dimension."""
+    x, axis = _to_divide("unbind", "input", input, dim)
+    return tuple(ir.reshape(y, x.shape[:axis] + x.shape[axis + 1 :]) for y in _pieces(x, axis, (1,) * x.shape[axis]))

@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pytest
 from support import interpreter, workload
+from support.cpu import libraries
 from support.on_torch import torch
 from support.project import ROOT, apart, run_python
 from support.running import Array, calls_of, check, execute, fetch, interpret, normal, on_the_cpu
@@ -17,6 +18,7 @@ from cudnn_cy._compiler.cudnn import faults
 from cudnn_cy._compiler.cudnn.faults.record import experiment
 from cudnn_cy._compiler.policy import Policy
 from cudnn_cy._compiler.target import Target
+from cudnn_cy._core import host
 from cudnn_cy._ir import attention, leaves
 from cudnn_cy._numerics import comparing
 from cudnn_cy._numerics.graphs import RandomGraph
@@ -54,6 +56,37 @@ def test_each_step_of_a_random_graph_has_data_and_a_reference(seed):
     for trial in trials_of(lambda *xs: graph.function(dnn, *xs), arrays):
         assert trial._comparison
         assert all(0 <= data.scale < 1e3 for special in trial._rounds() for data in special.values())
+
+
+@pytest.mark.planning
+@pytest.mark.since("9.18")
+@pytest.mark.parametrize("name", ["int4", "float8_e4m3fn", "experts"])
+def test_the_data_for_a_special_matmul_passes_a_right_step_and_fails_a_wrong_one(name):
+    """The interpreter stands for the step, and runs the comparison."""
+    x = Array(np.zeros((24, 1024)), "bfloat16")
+    if name == "experts":
+        arrays = [x, Array(np.zeros((4, 1024, 256)), x.dtype), Array(np.zeros(4, int), "int32")]
+        (trial,) = trials_of(lambda a, b, ends: dnn.grouped_mm(a, b, offs=ends), arrays)
+    else:
+        w = Array(np.zeros((1024, 512), np.uint8), "uint8") if name == "int4" else Array(np.zeros((1024, 1024)), name)
+        arrays = [x, w, Array(np.zeros((1024, 8)), x.dtype)]
+        (trial,) = trials_of(lambda x, w, s: dnn.linear(x, dnn.dequantize(w, s, 128)), arrays)
+    (node,), (program, planned, (size,)) = trial.call.nodes, trial._comparison
+    assert all(call.kind != "backend" for call in planned.calls)
+    for special in trial._rounds():
+        bound = {}
+        for number, value in enumerate(node.inputs):
+            data = special.get(value, trust.Data())
+            stored = np.frombuffer(
+                data.exact or trust._pattern(number, value.dtype, data), host.storage_dtype(value.dtype)
+            )
+            bound[value] = libraries.numbers(np.resize(stored, value.shape), value.dtype)
+        (y,) = interpreter.evaluate([node.output], bound)
+        for result, is_wrong in ((y, False), (np.roll(y, 1, 0), True)):
+            given = [*bound.values(), libraries.numbers(libraries.rounded(result, x.dtype), x.dtype)]
+            figures = interpreter.evaluate(program.outputs, dict(zip(program.inputs, given, strict=True)))
+            limit = comparison.limit_of([node], allow_tf32=False)
+            assert bool(comparison.disagreement([each.item() for each in figures], size, limit)) == is_wrong
 
 
 @pytest.mark.parametrize("settings", [{}, {"left": 5, "right": 2}, {"right": 0, "has_bias": True}], ids=str)

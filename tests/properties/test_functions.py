@@ -18,6 +18,8 @@ from cudnn_cy._ops import exports
 NAMES = sorted(CALLS)
 # These read no array's elements; tests/ops/test_creation.py has them.
 WITHOUT_OPERANDS = {"arange", "full", "ones", "zeros", "rand", "rand_like", "randn", "randn_like"}
+# An infinite target has no meaning, and PyTorch lacks the others in float64. Each has tests of its own.
+APART = {"binary_cross_entropy", "binary_cross_entropy_with_logits", "dequantize", "grouped_mm"}
 # These have many engines and routes.
 VARIED = {name for name in NAMES if name.startswith("conv") or name.endswith(("_norm", "attention"))}
 VARIED = (VARIED | {"linear", "matmul"}) - {"conv_backward_bias", "local_response_norm", "vector_norm"}
@@ -55,7 +57,7 @@ def search(name, settings, chooser, run, reference, floats=FLOATS, integers=True
 
 
 def test_every_function_is_covered():
-    assert sorted(set(exports.__all__) - WITHOUT_OPERANDS) == NAMES
+    assert sorted(set(exports.__all__) - WITHOUT_OPERANDS - APART) == NAMES
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -18,7 +18,7 @@ from cudnn_cy._tracing.trace import Trace
 
 ELEMENTWISE = {name for name, family in CALLS.items() if family.__module__ == random_elementwise.__name__}
 SHAPES = {name for name, family in CALLS.items() if family.__module__ == random_shapes.__name__}
-_WITHOUT_OUT = ("chunk", "contiguous", "split")
+_WITHOUT_OUT = ("chunk", "contiguous", "split", "unbind")
 
 
 @dataclass

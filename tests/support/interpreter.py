@@ -254,5 +254,6 @@ from support import (  # noqa: E402
     rules_attention,  # noqa: F401
     rules_layers,  # noqa: F401
     rules_normalization,  # noqa: F401
+    rules_products,  # noqa: F401
     rules_recurrent,  # noqa: F401
 )

@@ -128,6 +128,7 @@ _OURS = {
     "max_pool1d": lambda x, *settings: functional.max_pool1d(x.double(), *settings),
     "gen_index": _gen_index,
     "interpolate": _interpolate,
+    "repeat": torch.Tensor.repeat,
     "scaled_dot_product_attention": _attention,
     "vector_norm": torch.linalg.vector_norm,
 }

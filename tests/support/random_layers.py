@@ -121,3 +121,24 @@ def _(draw, f):
     call = _of_family(draw, "attention")
     window = {"window": draw.one(3, (2, 1), (None, 4))} if draw.rarely(5) else {}
     return Call(call.name, call.args, call.kwargs | window)
+
+
+@calls(*(f"adaptive_max_pool{rank}d" for rank in (1, 2, 3)))
+def _(draw, f):
+    rank = int(draw.name[-2])
+    x = draw.array((draw.size(1, 3), draw.channels(), *draw.sizes(rank, 1, 9)), draw.dtype, coarse=draw.flag())
+    return f(x, draw.sizes(rank, 1, 5), draw.rarely(3))
+
+
+@calls("bmm", "einsum")
+def _(draw, f):
+    batch, (rows, depth, columns) = draw.size(1, 3), (draw.length() for _ in range(3))
+    a, b = draw.normal(batch, rows, depth), draw.normal(batch, depth, columns)
+    return f(a, b) if draw.name == "bmm" else f(f"bij,bjk->{draw.one('bik', 'kbi', 'ik', 'bj')}", a, b)
+
+
+@calls("mse_loss", "l1_loss")
+def _(draw, f):
+    shape = draw.shape(may_be_empty=False)
+    target = draw.stored(draw.rng.random(shape), draw.dtype)
+    return f(draw.normal(*shape), target, reduction=draw.one("mean", "sum", "none"))

@@ -97,6 +97,69 @@ def _(draw, f):
     return f(_operand(draw), *[draw.one(3, 2.5, True)] * (draw.name == "full_like"))
 
 
+@calls("tril", "triu")
+def _(draw, f):
+    return f(_operand(draw, 2), draw.size(-4, 4))
+
+
+@calls("roll")
+def _(draw, f):
+    x = _operand(draw, 1, may_be_empty=False)
+    dims = _axes(draw, len(x.shape))
+    return f(x, draw.sizes(len(dims), -9, 9), dims) if draw.flag() else f(x, draw.size(-9, 9))
+
+
+@calls("repeat")
+def _(draw, f):
+    x = _operand(draw)
+    return f(x, draw.sizes(max(len(x.shape) + draw.flag(), 1), 1, 2))
+
+
+@calls("repeat_interleave")
+def _(draw, f):
+    x = _operand(draw, 1)
+    return f(x, draw.size(0, 3), draw.one(draw.axis(len(x.shape)), None))
+
+
+@calls("unbind")
+def _(draw, f):
+    x, draw.gradients = _operand(draw, 1, may_be_empty=False), False
+    return f(x, x.shape.index(min(x.shape)))
+
+
+@calls("pixel_shuffle", "pixel_unshuffle")
+def _(draw, f):
+    side, (channels, height, width) = draw.size(1, 3), draw.sizes(3, 1, 4)
+    is_up = draw.name == "pixel_shuffle"
+    image = (channels * side**2, height, width) if is_up else (channels, height * side, width * side)
+    return f(draw.array((*draw.sizes(draw.size(0, 2), 1, 3), *image), draw.any_dtype()), side)
+
+
+@calls("all", "any")
+def _(draw, f):
+    shape = draw.shape()
+    x = draw.stored((draw.rng.random(shape) < 0.2) != (draw.name == "all"), draw.any_dtype())
+    return f(x, **_over(draw, x))
+
+
+@calls("max", "min")
+def _(draw, f):
+    x = _operand(draw, may_be_empty=False)
+    return f(x, draw.axis(len(x.shape)), draw.flag()) if draw.flag() else f(x)
+
+
+@calls("logsumexp")
+def _(draw, f):
+    x = draw.normal(*draw.shape(1))
+    return f(x, _axes(draw, len(x.shape)), draw.flag())
+
+
+@calls("normalize")
+def _(draw, f):
+    x = draw.normal(*draw.shape(1, may_be_empty=False))
+    return f(x, draw.one(2.0, 1.0, 3.0), draw.axis(len(x.shape)))
+
+
 @calls("one_hot")
 def _(draw, f):
     classes = draw.channels()

@@ -39,6 +39,8 @@ def everything(x, recurrent):
         dnn.interpolate(x, (4, 9), mode="bilinear"),
         dnn.cross_entropy(x, x.argmax(1)),
         dnn.max_pool2d(x, 2, return_indices=True)[1].float(),
+        x.detach() * dnn.dequantize(dnn.constant(np.arange(18, dtype=np.uint8).reshape(6, 3) * 13), x[0, 0, :, :2], 4),
+        dnn.grouped_mm(x.reshape(96, 6), x[0, :3], offs=dnn.constant(np.array([5, 5, 90]))),
     ]
 
 
@@ -62,7 +64,7 @@ def random_graph():
     def gradient(q):
         return dnn.vjp(lambda q: dnn.scaled_dot_product_attention(q, q, q, dropout_p=0.5), q)[1](1.0)[0]
 
-    made.output(dnn.dropout(q), *dnn.vjp(gradient, q)[1](1.0))
+    made.output(dnn.dropout(q), dnn.rand_like(q), *dnn.vjp(gradient, q)[1](1.0))
     return made
 
 

@@ -44,6 +44,7 @@ class Data(NamedTuple):
     scale: float = 1.0
     shift: float = 0.0
     is_signed: bool = True
+    exact: bytes = b""  # to be repeated instead
 
 
 def pending(calls: Sequence[Call], context: Context) -> list[Trial]:
@@ -129,6 +130,9 @@ class Trial:
     def _rounds(self) -> Iterator[dict[Value, Data]]:
         """The operands that are not plain random numbers: for ordinary results, and then for extreme ones."""
         first, result = self.call.nodes[0], self.call.nodes[-1].output
+        if first.op in primitives.SPECIAL_MATMULS:
+            yield from _special_rounds(first)
+            return
         if first.op not in primitives.PRODUCTS:
             yield from self._attention_rounds(first)
             return
@@ -194,6 +198,19 @@ class Trial:
         return fault and f"beside the unfused route, {fault}"
 
 
+def _special_rounds(node: Node) -> Iterator[dict[Value, Data]]:
+    """Quantized weights take every integer. Groups are uneven, then partly empty, and then all empty but one."""
+    (x, weights, last), rng = node.inputs, np.random.default_rng(0)
+    if node.op is primitives.QUANTIZED_MATMUL:
+        every_byte = Data(exact=b"" if dtypes.is_floating(weights.dtype) else rng.bytes(PERIODS[0]))
+        yield {weights: every_byte, last: Data(2.0**-10)}
+        return
+    rows, groups = x.shape[0], last.size
+    for cuts in (rng.integers(0, rows + 1, groups), rng.choice([0, rows // 3, rows], groups), np.full(groups, rows)):
+        starts = np.array([0, *np.sort(cuts[1:])], np.int32)
+        yield {weights: Data(max(x.shape[1] ** -0.5, 2.0**-12)), last: Data(exact=starts.tobytes())}
+
+
 def _covers_its_input(convolution: Node) -> bool:
     """Whether every window holds an element of the input. Engines differ in what they make of the padding."""
     geometry, kernel = convolution.params["geometry"], convolution.inputs[1].shape[2:]
@@ -236,7 +253,9 @@ class _Scratch:
         """Results start as bytes that are NaN in a float, so that an element that is left out shows."""
         results = {place.buffer for place in written}
         for number, (buffer, (address, size, dtype)) in enumerate(self._regions.items()):
-            if dtype == "int32" and isinstance(buffer.data, np.ndarray) and buffer.size == size and size < 1 << 18:
+            if exact := special.get(buffer, Data()).exact:
+                self.workshop.tile(address, size, exact)
+            elif dtype == "int32" and isinstance(buffer.data, np.ndarray) and buffer.size == size and size < 1 << 18:
                 self.workshop.upload(address, buffer.data.tobytes())  # lengths cannot be made up
             elif buffer in results:
                 self.workshop.tile(address, size, b"\xff" * (1 << 16))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from cudnn_cy._compiler.primitives import SPECIAL_MATMULS
 from cudnn_cy._core import dtypes
 from cudnn_cy._ir import attention, leaves, linear, pointwise
 from cudnn_cy._ir.graph import Node, Program, Value
@@ -131,7 +132,7 @@ def _typical(sizes: Array) -> float:
 
 def _terms(node: Node) -> int:
     """How many are summed for one result, at most."""
-    if node.op is linear.MATMUL:
+    if node.op in (linear.MATMUL, *SPECIAL_MATMULS):
         return node.inputs[0].shape[-1]
     if node.op in linear.CONVOLUTIONS:
         return node.inputs[1].size // node.inputs[1].shape[node.op is not linear.CONV]

@@ -10,7 +10,7 @@ from cudnn_cy import bindings as b
 from cudnn_cy._compiler import primitives
 from cudnn_cy._compiler.cudnn import recurrent as cudnn_recurrent
 from cudnn_cy._compiler.passes import attention as blocks
-from cudnn_cy._compiler.passes import costs, norms, products, random, rewrites, scatters, windows
+from cudnn_cy._compiler.passes import costs, experts, norms, products, quantized, random, rewrites, scatters, windows
 from cudnn_cy._compiler.passes.sweep import Rule, Sweep, Table
 from cudnn_cy._core import dtypes
 from cudnn_cy._ir import (
@@ -25,12 +25,14 @@ from cudnn_cy._ir import (
     response_norm,
     sampling,
     scattering,
+    segments,
     softmax,
     views,
 )
 from cudnn_cy._ir import random as draws
 from cudnn_cy._ir.graph import Node, Value, ancestors, next_serial
 from cudnn_cy._ir.pointwise import cast, widen
+from cudnn_cy._ir.quantized import DEQUANTIZE
 from cudnn_cy._ir.reduction import reduce
 
 
@@ -134,9 +136,14 @@ _RULES: Table = [
     ([draws.UNIFORM], random.uniform),
     ([draws.SEEDED_DRAW], random.seeded_draw),
     (linear.CONVOLUTIONS, _depthwise),
+    ([DEQUANTIZE], quantized.dequantize),
+    ([segments.GROUPED], experts.grouped),
+    ([segments.GROUPED_OUTER], experts.outer),
     # What a library runs, unless it has refused.
     ([sampling.SAMPLE_BACKWARD], _sample_backward),
     (primitives.PRODUCTS, _if_refused(_product)),
+    ([primitives.QUANTIZED_MATMUL], quantized.unfused),
+    ([primitives.EXPERT_MATMUL], experts.expert_matmul),
     (primitives.ATTENTIONS, _attention),
     ([attention.KEPT], _if_refused(_by(random.kept_by_draw))),
     (primitives.RECURRENTS, _long_sequence),

@@ -7,10 +7,11 @@ from contextlib import suppress
 
 from cudnn_cy._compiler import cublas, primitives
 from cudnn_cy._compiler.context import Context, Refused
-from cudnn_cy._compiler.cudnn import attention, convolution, matmul, recurrent, sampling
+from cudnn_cy._compiler.cudnn import attention, convolution, experts, matmul, quantized, recurrent, sampling
 from cudnn_cy._compiler.epilogues import Epilogue
 from cudnn_cy._compiler.kernels import calls as kernel_calls
 from cudnn_cy._compiler.kernels import handwritten, ordering
+from cudnn_cy._compiler.kernels import quantized as quantized_kernel
 from cudnn_cy._compiler.kernels.fusion import Fusion, Scatter
 from cudnn_cy._compiler.lowering import Lowering
 from cudnn_cy._compiler.passes.partition import Group, Partition
@@ -38,12 +39,21 @@ def _ordering(lowering: Lowering, node: Node) -> None:
         lowering.calls.append(ordering.search(node, x, others[0], y))
 
 
+def _quantized(lowering: Lowering, node: Node) -> None:
+    if not quantized_kernel.takes(node):
+        return quantized.lower(lowering, node)
+    operands = [lowering.dense(lowering.places[x]) for x in node.inputs]
+    return lowering.calls.append(quantized_kernel.product(node, operands, lowering.places[node.output]))
+
+
 _LOWERINGS: dict[Primitive, Callable[[Lowering, Node], None]] = {
     **dict.fromkeys(primitives.ATTENTIONS, attention.lower),
     **dict.fromkeys(primitives.RECURRENTS, recurrent.lower),
     KEPT: attention.lower_kept,
     **dict.fromkeys(primitives.ORDERINGS, _ordering),
     CTC: _ctc,
+    primitives.QUANTIZED_MATMUL: _quantized,
+    primitives.EXPERT_MATMUL: experts.lower,
     SAMPLE_BACKWARD: sampling.lower,
     primitives.JOINED: lambda lowering, node: None,
     primitives.RANDOM_KEY: lambda to, node: to.calls.append(handwritten.random_key(node, to.places[node.output])),

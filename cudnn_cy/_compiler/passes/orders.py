@@ -23,6 +23,7 @@ from cudnn_cy._ir import (
 )
 from cudnn_cy._ir.graph import Node, Primitive, Value, ancestors
 from cudnn_cy._ir.pointwise import POINTWISE
+from cudnn_cy._ir.segments import GROUPED, GROUPED_OUTER
 
 
 def image_order(*operands: Place) -> Order:
@@ -51,6 +52,7 @@ RULES: dict[Primitive, Callable[[Node, Sequence[Place]], Order]] = {
     **dict.fromkeys((linear.MATMUL, views.RESHAPE, attention.KEPT, *primitives.RECURRENTS), _row_major),
     **dict.fromkeys(primitives.ATTENTIONS, lambda node, xs: features_last(xs[0].order)),
     **dict.fromkeys((sampling.SAMPLE_BACKWARD, ctc.CTC), _row_major),
+    **dict.fromkeys((GROUPED, GROUPED_OUTER, *primitives.SPECIAL_MATMULS), _row_major),
     sampling.LAID_OUT_LIKE: lambda node, xs: image_order(xs[0]),
     normalization.NORM_BACKWARD: lambda node, xs: xs[1].order,
     views.ARRANGE: lambda node, xs: tuple(node.params["order"]),

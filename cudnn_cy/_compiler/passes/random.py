@@ -10,7 +10,7 @@ from cudnn_cy._compiler.passes.sweep import Sweep
 from cudnn_cy._compiler.primitives import RANDOM_KEY, RUN_TIME
 from cudnn_cy._ir import indexing, leaves, promotion, tables, views
 from cudnn_cy._ir.graph import Node, Shape, Value
-from cudnn_cy._ir.pointwise import POINTWISE, cast, pointwise, wrap
+from cudnn_cy._ir.pointwise import cast, pointwise, quotient, wrap
 from cudnn_cy._ir.random import DIGITS
 
 _PRIME = 2**31 - 1
@@ -43,10 +43,7 @@ def uniform(node: Node, sweep: Sweep) -> Value:
     y, digits = node.output, DIGITS[node.output.dtype]
 
     def whole_number(count: int) -> Value:
-        bits = _bits(*_stretch(y.size, sweep), y.shape)
-        return POINTWISE(
-            bits, leaves.literal(2 ** (32 - count)), mode="div", dtype="int64", compute="int64", weak=False
-        )
+        return quotient(_bits(*_stretch(y.size, sweep), y.shape), 2 ** (32 - count))
 
     whole = wrap(whole_number(digits), "int32") if digits < 32 else whole_number(digits - 32) * 2**32 + whole_number(32)
     return cast(cast(whole, promotion.accumulator(y.dtype)) * 2.0**-digits, y.dtype)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from cudnn_cy._compiler import primitives
-from cudnn_cy._compiler.passes import attention, patches, products
+from cudnn_cy._compiler.passes import attention, patches, products, quantized
 from cudnn_cy._compiler.passes.sweep import Sweep, Table
 from cudnn_cy._ir import affine, leaves, linear, promotion, views
 from cudnn_cy._ir.graph import Node, Primitive, Value
@@ -128,6 +128,7 @@ EARLY: Table = [
     ([POINTWISE], before_permute),
     ([affine.AFFINE], products.fold_affine),
     ([POINTWISE], products.fold_scale),
+    ([linear.MATMUL], quantized.into_product),
     ([linear.MATMUL], products.stack_shared),
     ([linear.CONV_FILTER], products.even_padding),
     ([linear.CONV, linear.CONV_FILTER], products.patches_as_pixels),
