@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 from cudnn_cy._ir import attention as ir
+from cudnn_cy._ir import leaves, modifiers, promotion
 from cudnn_cy._ir.graph import Shape, Value
 from cudnn_cy._ir.pointwise import broadcast_shapes, cast, where
 from cudnn_cy._ir.random import keep_mask
-from cudnn_cy._ir.views import broadcast_to, full, reshape, with_rank
-from cudnn_cy._ops import checks
+from cudnn_cy._ir.views import broadcast_to, full, reshape, transpose, with_rank
+from cudnn_cy._ops import checks, sequences
 from cudnn_cy._tracing import operation
+from cudnn_cy._tracing.operations import call_back
 
-__all__ = ["scaled_dot_product_attention"]
+__all__ = ["scaled_dot_product_attention", "varlen_attn"]
 
 _NAME = "scaled_dot_product_attention"
 _HALVES = ("float16", "bfloat16")
@@ -30,6 +34,12 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
     *,
     window: int | tuple[int | None, int | None] | None = None,
+    query_lengths: Value | None = None,
+    key_lengths: Value | None = None,
+    align: str = "top_left",
+    page_table: Value | None = None,
+    score_mod: Callable[..., Any] | None = None,
+    sinks: Value | None = None,
     seed: int | None = None,
     out: Value | None = None,
 ) -> Value:
@@ -39,14 +49,24 @@ def scaled_dot_product_attention(
     see the n keys that end with key i, and `window=(left, right)` those from i - left to i + right, with None for no
     limit. The masks combine, and a query that sees no key gives zeros. `seed` is that of `dropout`.
 
+    `query_lengths` and `key_lengths` are integer arrays with the shape of the batch. What lies past a length is
+    ignored, and the queries there give zeros. `align="bottom_right"` puts the diagonal of `is_causal` and `window`
+    through each sequence's last query and last key. With a `page_table` of (batch, pages of a sequence), `key` and
+    `value` are (pages, heads, page size, features).
+
+    `score_mod(score, batch, head, q_index, kv_index)` is traced, and changes each scaled score before the masks do.
+    `sinks`, of shape (heads,), adds one logit to each row's softmax.
+
     float16 and bfloat16 run on cuDNN's fused engines, which keep no scores in memory.
     """
     q, k, v = _checked(query, key, value)
     is_causal, enable_gqa = checks.flag(_NAME, "is_causal", is_causal), checks.flag(_NAME, "enable_gqa", enable_gqa)
+    checks.choice(_NAME, "align", align, ("top_left", "bottom_right"))
+    table = None if page_table is None else _table(page_table, q, k, v)
     rank = max(q.ndim, k.ndim, v.ndim)
     q, k, v = (with_rank(x, max(rank, 3)) for x in (q, k, v))
-    batch, heads = broadcast_shapes([x.shape[:-3] for x in (q, k, v)], _NAME), _heads(q, k, v, enable_gqa)
-    queries, keys = q.shape[-2], k.shape[-2]
+    batch = q.shape[:1] if table else broadcast_shapes([x.shape[:-3] for x in (q, k, v)], _NAME)
+    heads, queries, keys = _heads(q, k, v, enable_gqa), q.shape[-2], k.shape[-2] * (table.shape[1] if table else 1)
     shape = (*batch, heads, queries, v.shape[-1])[-rank:]
 
     bias = None if attn_mask is None else _bias(attn_mask, q.dtype, (*shape[:-1], keys), batch)
@@ -55,18 +75,113 @@ def scaled_dot_product_attention(
         raise ValueError(f"{_NAME}: dropout_p must be between 0 and 1, not {dropout}")
     seed = None if seed is None else checks.integer(_NAME, "seed", seed)
     factor = 1 / math.sqrt(q.shape[-1] or 1) if scale is None else checks.number(_NAME, "scale", scale)
-    settings = ir.Settings(float(factor), *_limits(window, is_causal, queries, keys), has_bias=bias is not None)
-    if not math.prod(shape) or not keys or dropout == 1:
-        return full(shape, 0, q.dtype)
+    has_lengths = any(each is not None for each in (query_lengths, key_lengths, table))
+    settings = _banded(ir.Settings(float(factor), has_lengths=has_lengths), window, is_causal, align, queries, keys)
 
-    q = broadcast_to(q, (*batch, heads, *q.shape[-2:]))
-    x = ir.Operands(_flattened(q, batch), _flattened(k, batch), _flattened(v, batch), bias)
+    q = _flattened(broadcast_to(q, (*batch, heads, *q.shape[-2:])), batch)
+    x = ir.Operands(q, *(each if table else _flattened(each, batch) for each in (k, v)))
+    x = x._replace(bias=bias, sinks=None if sinks is None else _sinks(sinks, heads))
+    if settings.has_lengths:
+        counts = sequences.lengths(_NAME, "key_lengths", key_lengths, batch, keys)
+        x = x._replace(
+            query_lengths=sequences.lengths(_NAME, "query_lengths", query_lengths, batch, queries),
+            key_lengths=counts,
+            page_table=table and sequences.page_table(_NAME, table, counts, k),
+        )
+    if not math.prod(shape) or not keys or not v.size or dropout == 1:
+        return full(shape, 0, q.dtype)
+    # The compiler may shift a row of a bias, which only a softmax of that row alone does not notice.
+    if score_mod is not None or (x.sinks and attn_mask is not None and attn_mask.dtype != "bool"):
+        x, settings = _with_modifier(x, settings, score_mod)
+    settings = settings._replace(has_bias=bool(x.bias), is_paged=bool(table), has_sinks=bool(x.sinks))
+
     if not q.size or (q.dtype not in _HALVES and math.prod(x.scores_shape) <= 2 * ir.BLOCK):
         keep = keep_mask(x.scores_shape, dropout, q.dtype, seed) if dropout else None
         return reshape(ir.composed(x, settings, keep), shape)
     if dropout:
         x, settings = x._replace(draw=ir.new_draw(seed)), settings._replace(dropout=dropout)
     return reshape(ir.ATTENTION(*x.present, settings=settings), shape)
+
+
+@operation
+def varlen_attn(
+    query: Value,
+    key: Value,
+    value: Value,
+    cu_seq_q: Value,
+    cu_seq_k: Value,
+    max_q: int,
+    max_k: int,
+    *,
+    scale: float | None = None,
+    window_size: tuple[int, int] = (-1, -1),
+    enable_gqa: bool = False,
+    out: Value | None = None,
+) -> Value:
+    """Attention within sequences that lie one after another in arrays of (tokens, heads, features).
+
+    Sequence i has the queries from `cu_seq_q[i]` up to `cu_seq_q[i + 1]`, at most `max_q` of them, and its keys
+    likewise. `window_size` is (left, right) with -1 for no limit, so (-1, 0) is causal. It is aligned at each sequence's
+    last query and last key. A token that is in no sequence gives zeros.
+    """
+    name, named = "varlen_attn", {"query": query, "key": key, "value": value}
+    for argument, x in named.items():
+        if checks.floating(name, argument, x).ndim != 3:
+            raise ValueError(f"{name}: {argument} must be (tokens, heads, features), not {x.shape}")
+    if key.shape[0] != value.shape[0]:
+        raise ValueError(f"{name}: key has {key.shape[0]} tokens, but value has {value.shape[0]}")
+    most, sides = checks.integers(name, "max_q and max_k", (max_q, max_k)), checks.integers(name, "window_size", window_size)
+    if min(most) < 0:
+        raise ValueError(f"{name}: max_q and max_k must be at least 0, not {max_q} and {max_k}")
+    if len(sides) != 2 or min(sides) < -1:
+        raise ValueError(f"{name}: window_size must be (left, right), with -1 for no limit, not {sides}")
+    queries = sequences.Packing.of(name, "cu_seq_q", cu_seq_q, query.shape[0], most[0])
+    keys = sequences.Packing.of(name, "cu_seq_k", cu_seq_k, key.shape[0], most[1])
+    if queries.starts.size != keys.starts.size:
+        raise ValueError(f"{name}: cu_seq_q has the shape {cu_seq_q.shape}, but cu_seq_k has {cu_seq_k.shape}")
+    y = scaled_dot_product_attention(
+        *(transpose(side.padded(x), 1, 2) for side, x in zip((queries, keys, keys), named.values(), strict=True)),
+        scale=scale,
+        enable_gqa=enable_gqa,
+        window=tuple(None if side == -1 else side for side in sides),
+        query_lengths=queries.lengths,
+        key_lengths=keys.lengths,
+        align="bottom_right",
+    )
+    return queries.packed(transpose(y, 1, 2)) if y.size else full((query.shape[0], y.shape[1], y.shape[3]), 0, y.dtype)
+
+
+def _table(page_table: object, q: Value, k: Value, v: Value) -> Value:
+    table = sequences.integers(_NAME, "page_table", page_table)
+    if q.ndim != 4 or table.ndim != 2 or table.shape[0] != q.shape[0]:
+        wanted = "query of (batch, heads, positions, features) and page_table of (batch, pages of a sequence)"
+        raise ValueError(f"{_NAME}: expected {wanted}, not {q.shape} and {table.shape}")
+    if k.ndim != 4 or v.ndim != 4 or k.shape[0] != v.shape[0]:
+        wanted = "with a page table, key and value must be (pages, heads, page size, features)"
+        raise ValueError(f"{_NAME}: {wanted}, not {k.shape} and {v.shape}")
+    return table
+
+
+def _sinks(sinks: object, heads: int) -> Value:
+    logits = checks.floating(_NAME, "sinks", sinks)
+    if logits.shape != (heads,):
+        raise ValueError(f"{_NAME}: sinks must have one element for each head, ({heads},), not {logits.shape}")
+    return reshape(logits, (1, heads, 1, 1))
+
+
+def _with_modifier(x: ir.Operands, settings: ir.Settings, score_mod: object) -> tuple[ir.Operands, ir.Settings]:
+    """The bias becomes a part of the modifier."""
+    if score_mod is not None and not callable(score_mod):
+        raise TypeError(f"{_NAME}: score_mod must be a function, not {checks.describe(score_mod)}")
+    indices = [ir.positions(axis, size) for axis, size in enumerate(x.scores_shape)]
+    result = score = leaves.input_array(x.scores_shape, promotion.accumulator(x.q.dtype), "score")
+    if score_mod is not None:
+        result = checks.operand(_NAME, "the result of score_mod", call_back(score_mod, score, *indices))
+    if result.ndim > 4 or broadcast_shapes([result.shape, score.shape], "score_mod") != score.shape:
+        raise ValueError(f"{_NAME}: score_mod must keep the shape of the scores, {score.shape}, not give {result.shape}")
+    result = cast(result, score.dtype)
+    modifier, extras = modifiers.extract(result + x.bias if x.bias else result, score, indices[2:])
+    return x._replace(bias=None, extras=tuple(extras)), settings._replace(modifier=modifier)
 
 
 def _checked(query: object, key: object, value: object) -> tuple[Value, Value, Value]:
@@ -112,8 +227,21 @@ def _bias(attn_mask: object, dtype: str, scores: Shape, batch: Shape) -> Value:
     return reshape(bias, (1, *bias.shape[-3:])) if math.prod(bias.shape[:-3]) == 1 else _flattened(bias, batch)
 
 
-def _limits(window: object, is_causal: bool, queries: int, keys: int) -> tuple[int | None, int | None]:
-    """How far a query sees to the left and to the right; None where that hides nothing."""
+def _banded(settings: ir.Settings, window: object, is_causal: bool, align: str, queries: int, keys: int) -> ir.Settings:
+    """With the limits that hide something. A diagonal that does not depend on lengths is counted from the top left."""
+    left, right = _limits(window, is_causal)
+    if align == "bottom_right" and (settings.has_lengths or (queries > keys and (left, right) != (None, None))):
+        left = None if left is None or left >= keys - 1 else left
+        right = None if right is None or right >= queries - 1 else right
+        is_limited = (left, right) != (None, None)
+        return settings._replace(left=left, right=right, has_lengths=True, is_bottom_right=is_limited)
+    shift = keys - queries if align == "bottom_right" else 0
+    left = None if left is None or left - shift >= queries - 1 else left - shift
+    return settings._replace(left=left, right=None if right is None or right + shift >= keys - 1 else right + shift)
+
+
+def _limits(window: object, is_causal: bool) -> tuple[int | None, int | None]:
+    """How far a query sees to the left and to the right."""
     left = right = None
     if isinstance(window, tuple | list):
         if len(window) != 2:
@@ -125,5 +253,4 @@ def _limits(window: object, is_causal: bool, queries: int, keys: int) -> tuple[i
         left, right = checks.integer(_NAME, "window", window) - 1, 0
         if left < 0:
             raise ValueError(f"{_NAME}: window must be at least 1, not {window}")
-    right = 0 if is_causal else right
-    return None if left is None or left >= queries - 1 else left, None if right is None or right >= keys - 1 else right
+    return left, 0 if is_causal else right

@@ -108,8 +108,9 @@ class TracedFunction(Function):
     def _traced(self, trace: Trace, args: Arguments, kwargs: Keywords, policy: Policy) -> Recording:
         try:
             roots = [self._function, *nests.leaves((args, kwargs))]
+            calls_back = any(callable(each) and not isinstance(each, type) for each in kwargs.values())
             with trace.active():
-                with staleness.watching(trace, roots) if self._runs_callers_code else contextlib.nullcontext():
+                with staleness.watching(trace, roots) if self._runs_callers_code or calls_back else contextlib.nullcontext():
                     results = nests.map_leaves(trace.lift, self._apply(trace, args, kwargs))
                 return trace.record(results, policy)
         finally:

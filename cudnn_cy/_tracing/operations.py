@@ -13,7 +13,7 @@ from cudnn_cy._tracing import aliases, nests
 from cudnn_cy._tracing.floats import static
 from cudnn_cy._tracing.functions import Arguments, Keywords, TracedFunction
 from cudnn_cy._tracing.recording import Recording
-from cudnn_cy._tracing.trace import Trace, Traced, new_tensor
+from cudnn_cy._tracing.trace import Trace, Traced, active_trace, new_tensor
 
 
 class Operation(TracedFunction):
@@ -87,6 +87,14 @@ class ViewOperation(Operation):
 class EagerViewOperation(ViewOperation):
     def _record(self, args: Arguments, kwargs: Keywords) -> Recording:
         return dataclasses.replace(super()._record(args, kwargs), viewer=aliases.viewer)
+
+
+def call_back(function: Callable[..., Any], *values: Value) -> Any:
+    """Calls a user's function from an implementation. It sees tensors, and a tensor that it returns becomes a Value."""
+    trace = active_trace()
+    assert trace is not None
+    result = trace.lift(function(*(new_tensor(value, trace) for value in values)))
+    return trace.read(result) if isinstance(result, Traced) else result
 
 
 def operation(implementation: Callable[..., Any]) -> Callable[..., Any]:

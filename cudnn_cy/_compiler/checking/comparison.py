@@ -66,6 +66,9 @@ def _of_attention(node: Node, known: Mapping[Value, Value]) -> Pairs:
     if is_forward:
         keep, *actual = last(others)
         expected = [attention.composed(*by_query, keep), attention.log_sum_exp(*by_query)]
+        defined = attention.defined(*by_query, node.op)
+        if actual[1] and settings.modifier:  # it may hide a whole row, whose log-sum-exp is then not read
+            defined[1] = pointwise("logical_and", defined[0] or True, pointwise("ne", actual[1], -math.inf))
     else:
         (keep, *saved), (dq, dk, dv, *dscores) = others[:4], others[4:]
         of_queries = attention.gradients_by_statistics(*by_query, *last(others[:4]))
@@ -73,9 +76,10 @@ def _of_attention(node: Node, known: Mapping[Value, Value]) -> Pairs:
         of_keys = attention.gradients_by_statistics(*by_key, keep and views.narrow(keep, 3, 0, count), *saved)
         actual = [*last([dq]), *(each and views.narrow(each, 2, 0, count) for each in (dk, dv)), *last(dscores)]
         expected = [of_queries[0], *of_keys[1:3], *of_queries[3:]]
-        if actual[3:] and actual[3] and (seen := attention.band(queries - start, keys, by_query[1])):
-            actual[3] = where(seen, actual[3], 0)  # the engine leaves out the tiles that no query sees
-    return [(found, wanted) for found, wanted in zip(actual, expected, strict=False) if found]
+        defined = attention.defined(*by_query, node.op)
+        defined[1:3] = attention.defined(*by_key, node.op)[1:3]
+    triples = zip(defined, actual, expected, strict=False)
+    return [(attention.only(at, found), attention.only(at, wanted)) for at, found, wanted in triples if found]
 
 
 def figures_of(actual: Value, expected: Value) -> list[Value]:

@@ -18,7 +18,7 @@ from cudnn_cy import bindings as b
 from cudnn_cy._compiler import errata, link, planning, primitives
 from cudnn_cy._compiler.caching import disk
 from cudnn_cy._compiler.calls import Call
-from cudnn_cy._compiler.checking import comparison
+from cudnn_cy._compiler.checking import comparison, sequences
 from cudnn_cy._compiler.context import Context, Refused, Strategy
 from cudnn_cy._compiler.cudnn import descriptions, faults
 from cudnn_cy._compiler.cudnn.calls import BackendCall
@@ -156,9 +156,13 @@ class Trial:
             return
         (q, k), statistics, scale = node.inputs[:2], node.inputs[-2], abs(node.params["settings"].scale)
         unit, total = min(1, (scale * q.shape[3] ** 0.5 or 1) ** -0.5), math.log(k.shape[2])
-        yield {q: Data(unit), k: Data(unit), statistics: Data(0.25, total)}
+        x = attention.Operands.of(node.inputs, node.params["settings"])
+        # A slope that multiplies the distance of two positions must leave the scores near that log-sum-exp.
+        slopes = {each: Data(2 / max(x.scores_shape[2:])) for each in x.extras if each.shape[2:] == (1, 1)}
+        has_positions = any(kind == "position" for kind, _, _ in node.params["settings"].modifier)
+        yield {q: Data(unit), k: Data(unit), statistics: Data(0.25, total), **(slopes if has_positions else {})}
         buffers = {self.arrays[x].buffer for x in (q, k) if x in self.arrays}
-        if len(buffers) == 2 and 2.0**-10 < scale < 2:
+        if len(buffers) == 2 and 2.0**-10 < scale < 2 and not node.params["settings"].modifier:
             far = (100 / scale / q.shape[3]) ** 0.5
             yield {q: Data(far / 50, far), k: Data(far / 50, -far), statistics: Data(0.25, total - 100)}
 
@@ -182,6 +186,8 @@ class Trial:
                 scratch.fill(
                     {self.arrays[x].buffer: data for x, data in special.items() if x in self.arrays}, self.call.writes
                 )
+                for place, content in sequences.contents(self.call.nodes[0], self.arrays):
+                    workshop.upload(scratch.address(place), content)
                 try:
                     step.run([], [SCALAR], workshop.stream)
                 except b.CudnnError as error:

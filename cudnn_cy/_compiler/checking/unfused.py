@@ -67,10 +67,12 @@ def _wide(dtype: str) -> str:
 def _widened(node: Node, inputs: Sequence[Value]) -> Sequence[Value | None]:
     """Leaves out the results that only another step can make sense of."""
     params = dict(node.params)
-    if node.op is attention.ATTENTION:
-        return [attention.composed(attention.Operands.of(inputs, params["settings"]), params["settings"])]
-    if node.op is attention.ATTENTION_BACKWARD:
-        return attention.composed_backward(inputs, params["settings"], reads_result=True)
+    if node.op in (attention.ATTENTION, attention.ATTENTION_BACKWARD):
+        x, settings = attention.Operands.of(inputs, params["settings"]), params["settings"]
+        is_forward = node.op is attention.ATTENTION
+        results = [attention.composed(x, settings)] if is_forward else attention.composed_backward(inputs, settings, True)
+        pairs = zip(attention.defined(x, settings, node.op), results, strict=False)
+        return [attention.only(at, y, math.nan) for at, y in pairs]  # a NaN is not compared
     if node.op in (*linear.CONVOLUTIONS, linear.MATMUL):
         return node.op.apply(*(cast(value, "float64") for value in inputs), **params | {"dtype": "float64"})
     if node.op is POINTWISE and node.name == "cast":

@@ -35,7 +35,13 @@ def _check_limits(lowering: Lowering, x: ir.Operands, settings: ir.Settings, bac
         f"the fused engines take multiples of 8 features up to {widest}": any(n % 8 or n > widest for n in features),
         "the fused engines take at most 65535 batch entries and heads": max(batch, heads) > 65535,
         "the fused engines need more than one key": keys == 1,
-        "the fused engines take no window with more queries than keys": settings.left is not None and queries > keys,
+        "the fused engines take no window with more queries than keys": (
+            settings.left is not None and queries > keys and not settings.has_lengths
+        ),
+        "the fused engines take no mask or dropout with lengths that are aligned at the bottom right": (
+            settings.is_bottom_right and bool(x.bias or x.draw)
+        ),
+        "the fused engines take pages whose size is a power of two": settings.is_paged and x.k.shape[2].bit_count() > 1,
         "a window's positions are counted in float32": settings.left is not None and queries + keys > 2**24,
     }
     limits |= {fault.symptom: fault.applies(x, settings) for fault in faults.OF_STEPS}
@@ -70,10 +76,20 @@ def _bias(lowering: Lowering, bias: Value, rows: int, keys: int) -> Place:
     return inside
 
 
+def _extra(lowering: Lowering, extra: Value, bias_rows: int) -> Place:
+    if extra.shape[3] > 1:
+        return _bias(lowering, extra, bias_rows, extra.shape[3])
+    return lowering.dense(lowering.places[extra].compact())
+
+
 def _inputs(lowering: Lowering, x: ir.Operands, bias_rows: int = 1) -> Inputs:
     q, k, v = (_readable(lowering, value) for value in (x.q, x.k, x.v))
-    bias = _bias(lowering, x.bias, bias_rows, x.k.shape[2]) if x.bias else None
-    return Inputs(q, k, v, bias, lowering.dense(lowering.places[x.draw]) if x.draw else None)
+    bias = _bias(lowering, x.bias, bias_rows, x.scores_shape[3]) if x.bias else None
+    draw, queries, keys, table = (
+        each and lowering.dense(lowering.places[each]) for each in (x.draw, x.query_lengths, x.key_lengths, x.page_table)
+    )
+    extras = [_extra(lowering, each, bias_rows) for each in x.extras]
+    return Inputs(q, k, v, bias, draw, [queries, keys] if queries and keys else [], table, extras)
 
 
 def lower(lowering: Lowering, node: Node) -> None:
@@ -106,8 +122,8 @@ def _backward(lowering: Lowering, node: Node) -> None:
     saved = [_readable(lowering, y), lowering.dense(lowering.places[log_sum_exp]), _readable(lowering, dy)]
     if faults.STRIDES_OF_RESULT.applies(saved[0], saved[2]):
         saved[0], saved[2] = (lowering.dense(place, saved[0].order) for place in saved[::2])
-    builder = AttentionBuilder(inputs, settings)
-    builder.backward(saved, list(results.values()), _lengths(x.scores_shape), lowering.policy.deterministic)
+    builder = AttentionBuilder(inputs._replace(lengths=inputs.lengths or _lengths(x.scores_shape)), settings)
+    builder.backward(saved, list(results.values()), lowering.policy.deterministic)
     add_backend(lowering, [node], builder, results)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from cudnn_cy import bindings as b
 from cudnn_cy._compiler import places
 from cudnn_cy._compiler.cudnn.descriptions import Builder, Description, describe
+from cudnn_cy._compiler.cudnn.score_modifiers import Translation
 from cudnn_cy._compiler.places import Place
 from cudnn_cy._ir.attention import Settings
 from cudnn_cy._ir.graph import Shape
@@ -25,6 +26,9 @@ class Inputs(NamedTuple):
     v: Place
     bias: Place | None = None
     draw: Place | None = None
+    lengths: Sequence[Place] = ()  # the number of queries and that of keys, for each batch entry
+    page_table: Place | None = None
+    extras: Sequence[Place] = ()
 
 
 def _shape(tensor: Description) -> Shape:
@@ -35,11 +39,15 @@ class AttentionBuilder(Builder):
     def __init__(self, inputs: Inputs, settings: Settings) -> None:
         super().__init__()
         self.inputs, self.settings, self.dtype = inputs, settings, inputs.q.dtype
-        self.scores_shape = (*inputs.q.shape[:3], inputs.k.shape[2])
+        pages = inputs.page_table.shape[2] if inputs.page_table else 1
+        self.scores_shape = (*inputs.q.shape[:3], inputs.k.shape[2] * pages)
         self.rows_shape = (*inputs.q.shape[:3], 1)
+        self.queries, self.keys = map(self._array, inputs.lengths) if inputs.lengths else (None, None)
+        self.modifier = Translation(self, settings.modifier, inputs.extras, self._array) if settings.modifier else None
 
     def forward(self, y: Place, log_sum_exp: Place | None = None, kept: Place | None = None) -> None:
-        scores = self._banded(self._scores(self._array(self.inputs.q), self._array(self.inputs.k, swapped=True)))
+        q, k = self._array(self.inputs.q), self._cached(self.inputs.k, swapped=True)
+        scores = self._banded(self._scores(q, k, padding=0.0 if self.keys else None))
         top = self._reduce("MAX", scores, self.virtual(self.rows_shape))
         powers = self._apply("EXP", self._apply("SUB", scores, top))
         total = self._reduce("ADD", powers, self.virtual(self.rows_shape))
@@ -50,19 +58,14 @@ class AttentionBuilder(Builder):
         if self.settings.dropout:
             weights = self._apply("MUL", weights, self._kept(kept))
             weights = self._apply("MUL", weights, self.number(1 / (1 - self.settings.dropout), 4), dtype=self.dtype)
-        self._product(weights, self._array(self.inputs.v), self._result(y))
+        self._product(weights, self._cached(self.inputs.v), self._result(y), m=self.queries, k=self.keys)
 
-    def backward(
-        self, results: Sequence[Place], gradients: Sequence[Place], lengths: Sequence[Place], deterministic: bool
-    ) -> None:
-        """`results` are y, the log-sum-exp and dy; `gradients` those of q, k, v and perhaps the scores.
-
-        `lengths`, if any, hold the number of queries and that of keys for each batch entry.
-        """
+    def backward(self, results: Sequence[Place], gradients: Sequence[Place], deterministic: bool) -> None:
+        """`results` are y, the log-sum-exp and dy; `gradients` those of q, k, v and perhaps the scores."""
         dropout, (dq, dk, dv, *dscores) = self.settings.dropout, gradients
         y, log_sum_exp, dy = map(self._array, results)
         q, k, v = self._array(self.inputs.q), *(self._array(x, swapped=True) for x in (self.inputs.k, self.inputs.v))
-        queries, keys = map(self._array, lengths) if lengths else (None, None)
+        queries, keys = self.queries, self.keys
 
         def scratch(shape: Shape) -> Description:
             return self._result(places.new_place(dq.buffer.kind, shape, "float32"))
@@ -71,10 +74,7 @@ class AttentionBuilder(Builder):
         row_sums = self._reduce("ADD", self._apply("MUL", dy, y), self.virtual(self.rows_shape))
         row_sums = self.pointwise("MUL", scratch(self.rows_shape), row_sums, self.number(1 - dropout, 4))
 
-        scores = self._scores(q, k, m=queries, n=keys)
-        if queries and keys:
-            inside = [self._test("CMP_LT", self._index(scores, axis), n) for axis, n in ((2, queries), (3, keys))]
-            scores = self._masked(scores, self._test("LOGICAL_AND", *inside))
+        scores = self._scores(q, k)
         weights = self._apply("EXP", self._banded(self._apply("SUB", scores, log_sum_exp)))
         boost = self.number(1 / (1 - dropout), 4) if dropout else None
         dropped = self._apply("MUL", self._apply("MUL", weights, kept), boost) if kept and boost else weights
@@ -86,6 +86,7 @@ class AttentionBuilder(Builder):
         ds = self._apply("MUL", ds, boost) if boost else ds
         for place in dscores:
             self._reduce("ADD", ds, self._result(place))
+        ds = self.modifier.backward(ds) if self.modifier else ds
         ds = self._apply("MUL", ds, self.number(self.settings.scale, 4))
         self._per_key(ds, q, dk, m=keys, k=queries)
 
@@ -103,6 +104,17 @@ class AttentionBuilder(Builder):
         if swapped:
             return self.read(place.permute(SWAPPED), tuple(SWAPPED[axis] for axis in order))
         return self.read(place, order)
+
+    def _cached(self, place: Place, swapped: bool = False) -> Description:
+        """The keys or values, which may be in pages."""
+        if not self.inputs.page_table:
+            return self._array(place, swapped)
+        shape = (self.scores_shape[0], place.shape[1], self.scores_shape[3], place.shape[3])
+        order = SWAPPED if swapped else places.row_major(4)
+        loaded = self.virtual(tuple(shape[axis] for axis in order), self.dtype, order)
+        operands = {"container_desc": self._array(place), "page_table_desc": self._array(self.inputs.page_table)}
+        self.add("OperationPagedCacheLoad", **operands, sequence_desc=self.keys, ydesc=loaded)
+        return loaded
 
     def _result(self, place: Place) -> Description:
         self.written.append(place)
@@ -125,9 +137,9 @@ class AttentionBuilder(Builder):
         self.add("OperationReduction", xdesc=x, ydesc=y, desc=inner)
         return y
 
-    def _product(self, x: Description, w: Description, y: Description, **sizes: Description | None) -> Description:
+    def _product(self, x: Description, w: Description, y: Description, padding: float | None = None, **sizes: Description | None) -> Description:
         overrides = {f"gemm_{name}_override_desc": size for name, size in sizes.items()}
-        inner = describe("Matmul", comp_type=b.DataType.FLOAT)
+        inner = describe("Matmul", comp_type=b.DataType.FLOAT, padding_value=padding)
         self.add("OperationMatmul", adesc=x, bdesc=w, cdesc=y, desc=inner, **overrides)
         return y
 
@@ -137,15 +149,20 @@ class AttentionBuilder(Builder):
         turned = self.virtual((batch, heads, keys, queries), self.dtype, SWAPPED)
         self.add("OperationReshape", xdesc=weights, ydesc=turned)
         if result.shape[1] == heads:
-            self._product(turned, x, self._result(result), **sizes)
+            self._product(turned, x, self._result(result), None, **sizes)
         else:
-            each = self._product(turned, x, self.virtual((batch, heads, *result.shape[2:]), self.dtype), **sizes)
+            each = self._product(turned, x, self.virtual((batch, heads, *result.shape[2:]), self.dtype), None, **sizes)
             self._reduce("ADD", each, self._result(result))
 
-    def _scores(self, q: Description, k: Description, **sizes: Description | None) -> Description:
-        scores = self._product(q, k, self.virtual(self.scores_shape), **sizes)
+    def _scores(self, q: Description, k: Description, padding: float | None = None) -> Description:
+        scores = self._product(q, k, self.virtual(self.scores_shape), padding, m=self.queries, n=self.keys)
         scores = self._apply("MUL", scores, self.number(self.settings.scale, 4))
-        return self._apply("ADD", scores, self._array(self.inputs.bias)) if self.inputs.bias else scores
+        scores = self.modifier.forward(scores) if self.modifier else scores
+        scores = self._apply("ADD", scores, self._array(self.inputs.bias)) if self.inputs.bias else scores
+        if not (self.queries and self.keys):
+            return scores
+        inside = [self._test("CMP_LT", self._index(scores, axis), n) for axis, n in ((2, self.queries), (3, self.keys))]
+        return self._masked(scores, self._test("LOGICAL_AND", *inside))
 
     def _masked(self, scores: Description, seen: Description) -> Description:
         lowest = -math.inf if b.get_version() >= 91000 else float(np.finfo(np.float32).min)
@@ -154,12 +171,23 @@ class AttentionBuilder(Builder):
     def _banded(self, scores: Description) -> Description:
         """Only in these forms do the engines see a band, and skip the tiles outside it."""
         left, right = self.settings.left, self.settings.right
+        lengths = (self.keys, self.queries) if self.settings.is_bottom_right else (None, None)
+
+        def moved(x: Description, *terms: tuple[str, Description | None]) -> Description:
+            for mode, term in terms:
+                x = self._apply(mode, x, term, dtype="int32", precision="int32") if term else x
+            return x
+
         if right is not None:
             rows, columns = self._index(scores, 2), self._index(scores, 3)
-            if right:
-                rows = self._apply("ADD", rows, self.number(right, 4, "int32"), dtype="int32", precision="int32")
+            shift = self.number(right, 4, "int32") if right else None
+            rows = moved(rows, ("ADD", lengths[0]), ("SUB", lengths[1]), ("ADD", shift))
             scores = self._masked(scores, self._test("CMP_GE", rows, columns))
-        if left is not None:
+        if left is not None and self.settings.is_bottom_right:
+            rows, columns, width = self._index(scores, 2), self._index(scores, 3), self.number(left + 1, 4, "int32")
+            reach = moved(columns, ("ADD", width), ("SUB", lengths[0]), ("ADD", lengths[1]))
+            scores = self._masked(scores, self._test("CMP_GT", reach, rows))
+        elif left is not None:
             rows, columns = self._index(scores, 2, "float32"), self._index(scores, 3, "float32")
             reach = self._apply("ADD", columns, self.number(left + 1.0, 4))
             scores = self._masked(scores, self._test("CMP_GT", reach, rows))

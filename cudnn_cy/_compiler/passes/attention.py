@@ -26,6 +26,30 @@ _HIDDEN = -(2.0**60)  # it absorbs any score, and stays exact when the engines s
 _Compute = Callable[[Operands, Settings, Sequence[Value | None]], list[Value]]
 
 
+def on_clean_copies(node: Node, sweep: Sweep) -> Sequence[Value] | None:
+    """For an engine that takes no pages, or lets the padding into its results."""
+    settings = node.params["settings"]
+    x = Operands.of(node.inputs, settings)
+    if not settings.has_lengths or settings.has_clean_padding:
+        return None
+    live = ir.live_queries(x, settings)
+    saved = [ir.only(live, each) for each in node.inputs[len(x.present) :]]
+    x, settings = ir.with_clean_padding(x, settings)
+    return node.op.apply(*x.present, *saved, settings=settings)
+
+
+def sinks_apart(node: Node, sweep: Sweep) -> Sequence[Value] | None:
+    """A sink only scales a row of the result. The gradient then needs no more than the log-sum-exp that includes it."""
+    settings = node.params["settings"]
+    x = Operands.of(node.inputs, settings)
+    if node.op is not ir.ATTENTION or not x.sinks:
+        return None
+    y, own = node.op.apply(*x._replace(sinks=None).present, settings=settings._replace(has_sinks=False))
+    sinks = pointwise("maximum", cast(x.sinks, own.dtype), _HIDDEN)  # a row may have a log-sum-exp of -inf too
+    total = pointwise("maximum", own, sinks) + pointwise("softplus", -pointwise("abs", own - sinks), factor=1)
+    return [cast(widen(y) * pointwise("sigmoid", own - sinks), y.dtype), total]
+
+
 def unfused(node: Node, sweep: Sweep) -> Sequence[Value]:
     settings = node.params["settings"]
     x, keep = Operands.of(node.inputs, settings), None
@@ -44,7 +68,8 @@ def unfused(node: Node, sweep: Sweep) -> Sequence[Value]:
 
 def _forward(x: Operands, settings: Settings, rows: Sequence[Value | None]) -> list[Value]:
     mask = tamed(x, settings)[0]
-    return [ir.composed(x, settings, rows[0]), cast(ir.log_sum_exp(x._replace(bias=mask), settings), "float32")]
+    statistics = ir.log_sum_exp(x._replace(bias=mask), settings)
+    return [ir.composed(x, settings, rows[0]), cast(statistics, ir.statistics_dtype(x.q, settings))]
 
 
 def _backward(x: Operands, settings: Settings, rows: Sequence[Value | None]) -> list[Value]:
@@ -91,8 +116,7 @@ def tamed(x: Operands, settings: Settings) -> tuple[Value | None, Value | None]:
     """
     if x.bias is None or x.bias.dtype == "float16" or _is_boolean(x.bias) or not HUGE_MASK.applies():
         return x.bias, None
-    seen = ir.band(x.q.shape[2], x.k.shape[2], settings)
-    mask = where(seen, widen(x.bias), -math.inf) if seen else widen(x.bias)
+    mask = ir.only(ir.seen_by(x, settings), widen(x.bias), -math.inf)
     top = reduce("amax", mask, [3])
     size, is_top = (
         where(pointwise("eq", pointwise("abs", top), math.inf), 0, pointwise("abs", top)),
@@ -104,21 +128,26 @@ def tamed(x: Operands, settings: Settings) -> tuple[Value | None, Value | None]:
 
 
 def around_masks(node: Node, sweep: Sweep) -> Sequence[Value] | None:
-    """The gradient also subtracts -inf from -inf in a row that sees no key, and never writes a tile that it skips."""
+    """The engines leave the results past a length undefined, and never write a tile of the scores that they skip.
+
+    The gradient also subtracts -inf from -inf in a row that sees no key.
+    """
     settings = node.params["settings"]
-    if not settings.has_bias:
+    if not (settings.has_bias or settings.has_lengths or settings.modifier):
         return None
     x = Operands.of(node.inputs, settings)
-    if (key := (x.bias, x.scores_shape[2:], settings.left, settings.right)) not in sweep.shared:
+    key = (x.bias, x.scores_shape[2:], settings.left, settings.right, settings.is_bottom_right)
+    if (key := (*key, x.query_lengths, x.key_lengths)) not in sweep.shared:
         sweep.shared[key], sweep.shared[key, "ties"] = tamed(x, settings)
     operands, ties = x._replace(bias=sweep.shared[key]).present, sweep.shared[key, "ties"]
+    live = ir.live_queries(x, settings)
     if node.op is ir.ATTENTION:
-        return node.op.apply(*operands, **node.params) if ties else None
+        y, log_sum_exp = node.op.apply(*operands, **node.params)
+        return [ir.only(live, y), ir.only(live, log_sum_exp)] if ties or live else None
     y, log_sum_exp, dy = node.inputs[-3:]
     log_sum_exp = where(pointwise("eq", log_sum_exp, -math.inf), 0, log_sum_exp)
     if ties:  # the log of their number is absorbed too, so each of those keys gets a weight of 1
         log_sum_exp = where(pointwise("gt", ties, 0), _HIDDEN, log_sum_exp)
         dy = cast(widen(dy) / pointwise("maximum", ties, 1), dy.dtype)
-    *gradients, dscores = node.op.apply(*operands, y, log_sum_exp, dy, **node.params)
-    seen = ir.band(dscores.shape[2], dscores.shape[3], settings)
-    return [*gradients, where(seen, dscores, 0) if seen else dscores]
+    gradients = node.op.apply(*operands, y, log_sum_exp, dy, **node.params)
+    return [ir.only(*pair) for pair in zip(ir.defined(x, settings, node.op), gradients, strict=False)]

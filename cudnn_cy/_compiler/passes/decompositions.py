@@ -66,7 +66,10 @@ def _named(rule: Rule) -> Rule:
 
 def _attention(node: Node, sweep: Sweep) -> Sequence[Value] | Value | None:
     is_fusable = node.output.dtype in promotion.HALVES and not sweep.context.is_reference
-    return _if_refused(blocks.unfused)(node, sweep) if is_fusable else blocks.unfused(node, sweep)
+    if not is_fusable:
+        return blocks.unfused(node, sweep)
+    fallback = _if_refused(lambda node, sweep: blocks.on_clean_copies(node, sweep) or blocks.unfused(node, sweep))
+    return blocks.sinks_apart(node, sweep) or fallback(node, sweep)
 
 
 def _long_sequence(node: Node, sweep: Sweep) -> Sequence[Value] | None:

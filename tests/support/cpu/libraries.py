@@ -5,7 +5,7 @@ word. Attention and the fixed-function calls of cuDNN are evaluated from their n
 """
 
 import numpy as np
-from support import interpreter
+from support import interpreter, rules_attention
 
 from cudnn_cy._compiler.cudnn.descriptions import _DATA_TYPES
 from cudnn_cy._core import host
@@ -106,7 +106,11 @@ def _by_its_nodes(call, executor):
     made = {value for node in call.nodes for value in node.outputs}
     given = {x: numbers(executor.operand(place), x.dtype) for x, place in call.values.items() if x not in made}
     wanted = [value for value in call.values if value in made]
-    for value, result in zip(wanted, interpreter.evaluate(wanted, given), strict=True):
+    node, results = call.nodes[0], dict(zip(wanted, interpreter.evaluate(wanted, given), strict=True))
+    if node.name in ("attention", "attention_backward"):
+        with np.errstate(all="ignore"):
+            results = rules_attention.as_an_engine_leaves_them(node, [given[x] for x in node.inputs], results)
+    for value, result in results.items():
         executor.view(call.values[value])[...] = rounded(result, value.dtype)
 
 

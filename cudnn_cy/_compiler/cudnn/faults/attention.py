@@ -31,6 +31,7 @@ def _backward(operands: list[Operand], **how: Any) -> Reproducer:
 def _is_plain(x: Operands, settings: Settings) -> bool:
     _, _, queries, keys = x.scores_shape
     has_more = settings.left is not None or settings.right or x.bias or settings.dropout
+    has_more = has_more or settings.has_lengths or settings.modifier
     return not (has_more or queries % 64 or keys % 128)
 
 
@@ -76,7 +77,7 @@ LONG_WINDOW = Fault(
     _UNFUSED,
     _forward(_heads(1280, 1280), window=(100, None)),
     cudnn="9.14.0",
-    condition=lambda x, settings: settings.left is not None and settings.right != 0 and x.k.shape[2] > 1024,
+    condition=lambda x, settings: settings.left is not None and settings.right != 0 and x.scores_shape[3] > 1024,
     source=_FRONTEND,
 )
 BROKEN_DROPOUT = Fault(

@@ -1,0 +1,47 @@
+"""Lengths and a page table for the check of an attention step, where random integers would point anywhere."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cudnn_cy._compiler import primitives
+from cudnn_cy._compiler.places import Place
+from cudnn_cy._core import dtypes
+from cudnn_cy._ir.attention import Operands
+from cudnn_cy._ir.graph import Node, Value
+
+
+def contents(node: Node, places: Mapping[Value, Place]) -> Iterator[tuple[Place, bytes]]:
+    """What to write over the random data. The last sequence and head, which are compared, get NaN in their padding."""
+    if node.op not in primitives.ATTENTIONS or not node.params["settings"].has_lengths:
+        return
+    x = Operands.of(node.inputs, node.params["settings"])
+    (batch, _, queries, keys), (pages, _, page_size, _) = x.scores_shape, x.k.shape
+    table = np.arange(batch * keys // page_size).reshape(batch, -1)[::-1, ::-1] % pages
+    if x.page_table in places:
+        yield _stored(places[x.page_table], table)
+    by_query = [x.q, *node.inputs[len(x.present) :]]
+    sides = (x.query_lengths, queries, by_query), (x.key_lengths, min(keys, pages * page_size), [x.k, x.v])
+    for lengths, capacity, arrays in sides:
+        if lengths not in places:
+            continue
+        length = capacity - min(5, capacity // 2)
+        yield _stored(places[lengths], length - 37 * np.arange(batch)[::-1] % length)
+        if length == capacity or node.params["settings"].has_clean_padding:
+            continue
+        is_paged = x.page_table and arrays is not by_query
+        outer, row = (int(table[-1, length // page_size]), length % page_size) if is_paged else (batch - 1, length)
+        for place in (places[each] for each in arrays if each in places and places[each].strides[3] in (0, 1)):
+            padding = place.slice((outer, place.shape[1] - 1, row, 0), (1, 1, 1, place.shape[3]), (1,) * 4).compact()
+            yield padding, b"\xff" * (padding.size * dtypes.itemsize(place.dtype))
+
+
+def _stored(place: Place, values: NDArray[Any]) -> tuple[Place, bytes]:
+    memory = np.zeros(place.span, np.int32)
+    strides = [stride * memory.itemsize for stride in place.strides]
+    np.ndarray(place.shape, np.int32, memory, 0, strides)[...] = values.reshape(place.shape)
+    return place, memory.tobytes()
