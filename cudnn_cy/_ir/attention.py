@@ -19,10 +19,12 @@ from cudnn_cy._ir.linear import matmul
 from cudnn_cy._ir.pointwise import cast, pointwise, where, widen
 from cudnn_cy._ir.random import keep_mask
 from cudnn_cy._ir.reduction import reduce
+from cudnn_cy._ir.scattering import take
 from cudnn_cy._ir.softmax import softmax
 from cudnn_cy._ir.views import RESHAPE, broadcast_to, cat, full, narrow, permute, reshape, transpose, with_axis
 
 BLOCK = 1 << 24  # scores that unfused attention holds at a time
+MOST_KEPT = 1 << 24  # elements of a dropout mask that a check holds; cuDNN tells it only as a whole
 
 
 class Settings(NamedTuple):
@@ -158,7 +160,11 @@ def _all(conditions: Sequence[Value]) -> Value | None:
 def _diagonal(x: Operands, settings: Settings) -> Value:
     """For each query, the key that its band is counted from."""
     rows = positions(2, x.q.shape[2])
-    return rows + (x.key_lengths - x.query_lengths) if x.key_lengths and x.query_lengths and settings.is_bottom_right else rows
+    return (
+        rows + (x.key_lengths - x.query_lengths)
+        if x.key_lengths and x.query_lengths and settings.is_bottom_right
+        else rows
+    )
 
 
 def seen_by(x: Operands, settings: Settings) -> Value | None:
@@ -199,7 +205,7 @@ def only(is_kept: Value | None, x: Value, otherwise: float = 0) -> Value:
 
 def _unpaged(pages: Value, table: Value) -> Value:
     (batch, _, count, _), (_, heads, size, features) = table.shape, pages.shape
-    taken = indexing.GATHER(pages, reshape(table, (batch * count, 1, 1, 1)), axis=0)
+    taken = take(pages, [reshape(table, (batch * count, 1, 1, 1))], [0], "scaled_dot_product_attention")
     by_head = permute(reshape(taken, (batch, count, heads, size, features)), (0, 2, 1, 3, 4))
     return reshape(by_head, (batch, heads, count * size, features))
 
@@ -345,8 +351,8 @@ def _(node: Node, dy: Value | None, dstatistics: Value | None) -> list[Value | N
     if dstatistics:  # in a second derivative, since the gradient of the sinks reads it
         results.append(log_sum_exp(x, settings))
         cotangents.append(dstatistics)
-    gradients = backward(results, cotangents, apart)
-    return [gradient if dtypes.is_floating(each.dtype) else None for each, gradient in zip(apart, gradients, strict=True)]
+    totals = backward(results, cotangents, apart)
+    return [gradient if dtypes.is_floating(each.dtype) else None for each, gradient in zip(apart, totals, strict=True)]
 
 
 @ATTENTION_BACKWARD.gradient

@@ -40,7 +40,7 @@ def extract(result: Value, score: Value, positions: Sequence[Value]) -> tuple[Mo
     numbers: dict[Value, int] = {}
     extras: list[Value] = []
 
-    def add(value: Value, kind: str, inputs: Sequence[int] = (), **parameters: Any) -> None:
+    def add(value: Value, kind: str, inputs: Sequence[int] = (), /, **parameters: Any) -> None:
         numbers[value] = len(steps)
         steps.append((kind, tuple(inputs), tuple(sorted(parameters.items()))))
 
@@ -54,7 +54,7 @@ def extract(result: Value, score: Value, positions: Sequence[Value]) -> tuple[Mo
         elif value.op is LITERAL:
             add(value, "literal", **value.node.params)
         else:
-            dtype = "float16" if value.dtype == "bool" else score.dtype if value.weak else value.dtype
+            dtype = "int32" if value.dtype == "bool" else score.dtype if value.weak else value.dtype
             add(value, "extra", number=len(extras))
             extras.append(with_rank(cast(value, dtype), 4))
         return numbers[value]

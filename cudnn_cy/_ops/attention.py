@@ -79,8 +79,8 @@ def scaled_dot_product_attention(
     settings = _banded(ir.Settings(float(factor), has_lengths=has_lengths), window, is_causal, align, queries, keys)
 
     q = _flattened(broadcast_to(q, (*batch, heads, *q.shape[-2:])), batch)
-    x = ir.Operands(q, *(each if table else _flattened(each, batch) for each in (k, v)))
-    x = x._replace(bias=bias, sinks=None if sinks is None else _sinks(sinks, heads))
+    k, v = (each if table else _flattened(each, batch) for each in (k, v))
+    x = ir.Operands(q, k, v, bias, sinks=None if sinks is None else _sinks(sinks, heads))
     if settings.has_lengths:
         counts = sequences.lengths(_NAME, "key_lengths", key_lengths, batch, keys)
         x = x._replace(
@@ -121,8 +121,8 @@ def varlen_attn(
     """Attention within sequences that lie one after another in arrays of (tokens, heads, features).
 
     Sequence i has the queries from `cu_seq_q[i]` up to `cu_seq_q[i + 1]`, at most `max_q` of them, and its keys
-    likewise. `window_size` is (left, right) with -1 for no limit, so (-1, 0) is causal. It is aligned at each sequence's
-    last query and last key. A token that is in no sequence gives zeros.
+    likewise. `window_size` is (left, right) with -1 for no limit, so (-1, 0) is causal. It is aligned at each
+    sequence's last query and last key. A token that is in no sequence gives zeros.
     """
     name, named = "varlen_attn", {"query": query, "key": key, "value": value}
     for argument, x in named.items():
@@ -130,7 +130,10 @@ def varlen_attn(
             raise ValueError(f"{name}: {argument} must be (tokens, heads, features), not {x.shape}")
     if key.shape[0] != value.shape[0]:
         raise ValueError(f"{name}: key has {key.shape[0]} tokens, but value has {value.shape[0]}")
-    most, sides = checks.integers(name, "max_q and max_k", (max_q, max_k)), checks.integers(name, "window_size", window_size)
+    most, sides = (
+        checks.integers(name, "max_q and max_k", (max_q, max_k)),
+        checks.integers(name, "window_size", window_size),
+    )
     if min(most) < 0:
         raise ValueError(f"{name}: max_q and max_k must be at least 0, not {max_q} and {max_k}")
     if len(sides) != 2 or min(sides) < -1:
@@ -178,7 +181,9 @@ def _with_modifier(x: ir.Operands, settings: ir.Settings, score_mod: object) -> 
     if score_mod is not None:
         result = checks.operand(_NAME, "the result of score_mod", call_back(score_mod, score, *indices))
     if result.ndim > 4 or broadcast_shapes([result.shape, score.shape], "score_mod") != score.shape:
-        raise ValueError(f"{_NAME}: score_mod must keep the shape of the scores, {score.shape}, not give {result.shape}")
+        raise ValueError(
+            f"{_NAME}: score_mod must keep the shape of the scores, {score.shape}, not give {result.shape}"
+        )
     result = cast(result, score.dtype)
     modifier, extras = modifiers.extract(result + x.bias if x.bias else result, score, indices[2:])
     return x._replace(bias=None, extras=tuple(extras)), settings._replace(modifier=modifier)

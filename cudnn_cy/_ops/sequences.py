@@ -9,6 +9,7 @@ from cudnn_cy._ir import attention, indexing
 from cudnn_cy._ir.graph import Shape, Value
 from cudnn_cy._ir.pointwise import cast, pointwise, where
 from cudnn_cy._ir.reduction import reduce
+from cudnn_cy._ir.scattering import take
 from cudnn_cy._ir.views import broadcast_to, full, narrow, reshape
 from cudnn_cy._ops import checks
 
@@ -32,7 +33,9 @@ def lengths(name: str, argument: str, x: object, batch: Shape, capacity: int) ->
     value = integers(name, argument, x)
     if value.shape != batch and value.size != 1:
         raise ValueError(f"{name}: {argument} must have the shape of the batch, {batch}, not {value.shape}")
-    return _within(name, reshape(value, shape) if value.size > 1 else broadcast_to(reshape(value, ()), shape), capacity + 1)
+    return _within(
+        name, reshape(value, shape) if value.size > 1 else broadcast_to(reshape(value, ()), shape), capacity + 1
+    )
 
 
 def page_table(name: str, table: Value, key_lengths: Value, pages: Value) -> Value:
@@ -62,8 +65,10 @@ class Packing(NamedTuple):
     def padded(self, x: Value) -> Value:
         """(tokens, heads, features) as (batch, longest, heads, features). The padding holds other tokens."""
         batch = self.starts.size
-        rows = pointwise("minimum", reshape(self.starts, (batch, 1)) + indexing.iota((1, self.longest)), self.tokens - 1)
-        taken = indexing.GATHER(x, reshape(rows, (rows.size, 1, 1)), axis=0)
+        rows = pointwise(
+            "minimum", reshape(self.starts, (batch, 1)) + indexing.iota((1, self.longest)), self.tokens - 1
+        )
+        taken = take(x, [reshape(rows, (rows.size, 1, 1))], [0], "varlen_attn")
         return reshape(taken, (batch, self.longest, *x.shape[1:]))
 
     def packed(self, x: Value) -> Value:
@@ -73,5 +78,7 @@ class Packing(NamedTuple):
         is_inside = pointwise("logical_and", pointwise("ge", offsets, 0), pointwise("lt", offsets, self.lengths))
         rows = reduce("amax", where(is_inside, offsets + indexing.iota((1, batch)) * self.longest, -1), [1])
         rows = reshape(rows, (self.tokens, 1, 1))
-        taken = indexing.GATHER(reshape(x, (batch * self.longest, *x.shape[2:])), pointwise("maximum", rows, 0), axis=0)
+        taken = take(
+            reshape(x, (batch * self.longest, *x.shape[2:])), [pointwise("maximum", rows, 0)], [0], "varlen_attn"
+        )
         return where(pointwise("ge", rows, 0), taken, 0)

@@ -110,7 +110,11 @@ class TracedFunction(Function):
             roots = [self._function, *nests.leaves((args, kwargs))]
             calls_back = any(callable(each) and not isinstance(each, type) for each in kwargs.values())
             with trace.active():
-                with staleness.watching(trace, roots) if self._runs_callers_code or calls_back else contextlib.nullcontext():
+                with (
+                    staleness.watching(trace, roots)
+                    if self._runs_callers_code or calls_back
+                    else contextlib.nullcontext()
+                ):
                     results = nests.map_leaves(trace.lift, self._apply(trace, args, kwargs))
                 return trace.record(results, policy)
         finally:

@@ -4,7 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
-from support import running
+from support import interpreter, running
 from support.running import array, check, fetch
 
 import cudnn_cy as dnn
@@ -15,7 +15,7 @@ LIMITS = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 2e-5, "float64": 1e-8}
 
 
 def one_sequence(q, k, v, dy, *, is_causal=False, window=(None, None), align="top_left", modify=None, sinks=None):
-    """The result, and the gradients of q, k, v, the sinks and the modified scores. Arrays are (heads, rows, features)."""
+    """The result, and the gradients of q, k, v, the sinks and the modified scores. Arrays have the heads first."""
     group, scale = len(q) // len(k), q.shape[2] ** -0.5
     k, v = (np.repeat(x, group, 0) for x in (k, v))
     scores, slope = q @ k.swapaxes(1, 2) * scale, 1
@@ -139,7 +139,8 @@ def paged(rng, arrays, keys, size):
 
 
 @pytest.mark.parametrize(
-    ("queries", "size", "dtype"), [(1, 16, "bfloat16"), (40, 64, "float16"), (1, 1, "float16"), (3, 12, "float16"), (3, 16, "float32")]
+    ("queries", "size", "dtype"),
+    [(1, 16, "bfloat16"), (40, 64, "float16"), (1, 1, "float16"), (3, 12, "float16"), (3, 16, "float32")],
 )
 def test_a_paged_cache(run, rng, queries, size, dtype):
     arrays, keys, options = operands(rng, queries, 192, dtype), [192, 0, 77], BANDS["bottom right"]
@@ -161,7 +162,9 @@ def test_a_paged_cache(run, rng, queries, size, dtype):
 @pytest.mark.parametrize(("window", "dtype"), [((-1, -1), "float16"), ((-1, 0), "bfloat16"), ((5, 2), "float32")])
 def test_packed_sequences(run, rng, window, dtype):
     edges = np.array([[0, 70, 70, 75, 140, 150], [0, 90, 100, 100, 165, 168]])
-    arrays = [array(rng.standard_normal((n, heads, 64)), dtype) for n, heads in ((153, 4), (170, 2), (170, 2), (153, 4))]
+    arrays = [
+        array(rng.standard_normal((n, heads, 64)), dtype) for n, heads in ((153, 4), (170, 2), (170, 2), (153, 4))
+    ]
     wanted = [np.zeros(arrays[role].shape) for role in (3, 0, 1, 2)]
     for x, end in zip(arrays, (150, 168, 168, 150), strict=True):
         x.values[end:] = np.nan
@@ -219,7 +222,11 @@ def modified(name, **options):
 
 @pytest.mark.parametrize(
     ("name", "band", "dtype"),
-    [*((name, "plain", "float16") for name in MODIFIERS), ("soft cap", "causal", "bfloat16"), ("ALiBi", "causal", "float32")],
+    [
+        *((name, "plain", "float16") for name in MODIFIERS),
+        ("soft cap", "causal", "bfloat16"),
+        ("ALiBi", "causal", "float32"),
+    ],
 )
 def test_score_mod(run, rng, name, band, dtype):
     arrays = operands(rng, dtype=dtype)
@@ -268,7 +275,12 @@ def test_sinks(run, rng, queries):
 def test_a_sink_outweighs_a_row_that_a_mask_lowers(run, rng):
     arrays, mask = operands(rng, 8, 16)[:3], np.zeros((8, 16))
     mask[3] = -1e4
-    y = run(lambda *xs: attention(*xs[:4], enable_gqa=True, sinks=xs[4]), *arrays, array(mask, "float32"), array([0] * 4, "float32"))
+    y = run(
+        lambda *xs: attention(*xs[:4], enable_gqa=True, sinks=xs[4]),
+        *arrays,
+        array(mask, "float32"),
+        array([0] * 4, "float32"),
+    )
     assert not y.values[:, :, 3].any()
     assert y.values[:, :, 2].all()
 
@@ -281,12 +293,14 @@ def test_the_unfused_route_in_blocks(rng, monkeypatch):
     options = {"window": (9, 2), "align": "bottom_right"}
     function = with_lengths(score_mod=lambda *xs: MODIFIERS["ALiBi"](dnn, *xs), **options)
     actual = running.on_the_cpu(function, *arrays, array(queries, "int32"), array(keys, "int32"))
-    check(actual, reference(*values(arrays), queries, keys, MODIFIERS["ALiBi"], **options)[:4], "float32", tolerance=2e-5)
+    check(
+        actual, reference(*values(arrays), queries, keys, MODIFIERS["ALiBi"], **options)[:4], "float32", tolerance=2e-5
+    )
 
 
 @pytest.mark.planning
 @pytest.mark.since("9.14")
-@pytest.mark.parametrize("name", ["soft cap", "ALiBi", "documents", "documents in int64", "relative positions"])
+@pytest.mark.parametrize("name", list(MODIFIERS)[:-2])
 def test_score_mod_is_fused_each_way(rng, name):
     steps = running.plan(modified(name, is_causal=True), *operands(rng)).steps
     assert [step.operations for step in steps if step.kind == "backend"] == [("attention",), ("attention_backward",)]
@@ -303,11 +317,14 @@ def test_decoding_does_not_copy_the_cache():
     assert plan.memory < 16 << 20
 
 
+@pytest.mark.planning
 def test_a_graph_with_a_score_mod_pickles(rng):
     arrays, graph = operands(rng, 5, 6, features=8), dnn.Graph()
     graph.output(*modified("ALiBi")(*(graph.input(f"x{i}", x.shape, x.dtype) for i, x in enumerate(arrays))))
     wanted = reference(*values(arrays), score_mod=MODIFIERS["ALiBi"])[:4]
-    check(running.interpret(pickle.loads(pickle.dumps(graph)), *arrays), wanted, "float16", tolerance=LIMITS["float16"])
+    program = pickle.loads(pickle.dumps(graph)).compile(target="h100")._recording.program
+    actual = interpreter.evaluate(program.outputs, dict(zip(program.inputs, values(arrays), strict=True)))
+    check([array(y, "float16") for y in actual], wanted, "float16", tolerance=LIMITS["float16"])
 
 
 @pytest.mark.gpu

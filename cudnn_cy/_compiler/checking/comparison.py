@@ -16,7 +16,6 @@ from cudnn_cy._ir.reduction import reduce
 
 FIGURES = 4  # for each result: the largest error and element, and the sums of their squares
 MOST_POSITIONS = 1024  # of attention's queries or keys, that are compared
-MOST_KEPT = 1 << 24  # elements of a dropout mask, which cuDNN tells only as a whole
 # The largest error, as a share of the largest element. A quarter of it is allowed in the root mean square.
 _LIMITS = {"float64": 2.0**-40, "float32": 2.0**-15, "float16": 2.0**-8, "bfloat16": 2.0**-5, "int32": 2.0**-15}
 Pairs = list[tuple[Value, Value]]  # what the step gave, and what it should have
@@ -50,7 +49,7 @@ def _of_attention(node: Node, known: Mapping[Value, Value]) -> Pairs:
     x, is_forward = Operands.of(given, settings), node.op is attention.ATTENTION
     (batch, heads, queries, keys), keep = x.scores_shape, None
     if x.draw is not None:
-        if math.prod(x.scores_shape) > MOST_KEPT:
+        if math.prod(x.scores_shape) > attention.MOST_KEPT:
             return []
         keep = attention.KEPT(x.draw, shape=x.scores_shape, dropout=settings.dropout) * (1 / (1 - settings.dropout))
     x, others = x._replace(draw=None), [keep, *([] if is_forward else given[-3:]), *map(known.get, node.outputs)]

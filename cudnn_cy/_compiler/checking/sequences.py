@@ -22,12 +22,12 @@ def contents(node: Node, places: Mapping[Value, Place]) -> Iterator[tuple[Place,
     x = Operands.of(node.inputs, node.params["settings"])
     (batch, _, queries, keys), (pages, _, page_size, _) = x.scores_shape, x.k.shape
     table = np.arange(batch * keys // page_size).reshape(batch, -1)[::-1, ::-1] % pages
-    if x.page_table in places:
+    if x.page_table and x.page_table in places:
         yield _stored(places[x.page_table], table)
     by_query = [x.q, *node.inputs[len(x.present) :]]
     sides = (x.query_lengths, queries, by_query), (x.key_lengths, min(keys, pages * page_size), [x.k, x.v])
     for lengths, capacity, arrays in sides:
-        if lengths not in places:
+        if lengths is None or lengths not in places:
             continue
         length = capacity - min(5, capacity // 2)
         yield _stored(places[lengths], length - 37 * np.arange(batch)[::-1] % length)

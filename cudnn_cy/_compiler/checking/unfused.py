@@ -70,7 +70,9 @@ def _widened(node: Node, inputs: Sequence[Value]) -> Sequence[Value | None]:
     if node.op in (attention.ATTENTION, attention.ATTENTION_BACKWARD):
         x, settings = attention.Operands.of(inputs, params["settings"]), params["settings"]
         is_forward = node.op is attention.ATTENTION
-        results = [attention.composed(x, settings)] if is_forward else attention.composed_backward(inputs, settings, True)
+        results = (
+            [attention.composed(x, settings)] if is_forward else attention.composed_backward(inputs, settings, True)
+        )
         pairs = zip(attention.defined(x, settings, node.op), results, strict=False)
         return [attention.only(at, y, math.nan) for at, y in pairs]  # a NaN is not compared
     if node.op in (*linear.CONVOLUTIONS, linear.MATMUL):

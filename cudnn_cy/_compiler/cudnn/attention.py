@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -30,7 +31,11 @@ def _check_limits(lowering: Lowering, x: ir.Operands, settings: ir.Settings, bac
     batch, heads, queries, keys = x.scores_shape
     features = (x.q.shape[3], x.v.shape[3])
     widest = MOST_FEATURES if major == 9 or (not backward and version >= 91002) else 128
+    needs_check = settings.modifier or (settings.has_lengths and not settings.has_clean_padding)
     limits = {
+        "with dropout it is too large to be checked": needs_check
+        and x.draw
+        and math.prod(x.scores_shape) > ir.MOST_KEPT,
         "the fused engines need an Ampere GPU or later": major < 8,
         f"the fused engines take multiples of 8 features up to {widest}": any(n % 8 or n > widest for n in features),
         "the fused engines take at most 65535 batch entries and heads": max(batch, heads) > 65535,
@@ -86,7 +91,8 @@ def _inputs(lowering: Lowering, x: ir.Operands, bias_rows: int = 1) -> Inputs:
     q, k, v = (_readable(lowering, value) for value in (x.q, x.k, x.v))
     bias = _bias(lowering, x.bias, bias_rows, x.scores_shape[3]) if x.bias else None
     draw, queries, keys, table = (
-        each and lowering.dense(lowering.places[each]) for each in (x.draw, x.query_lengths, x.key_lengths, x.page_table)
+        lowering.dense(lowering.places[each]) if each else None
+        for each in (x.draw, x.query_lengths, x.key_lengths, x.page_table)
     )
     extras = [_extra(lowering, each, bias_rows) for each in x.extras]
     return Inputs(q, k, v, bias, draw, [queries, keys] if queries and keys else [], table, extras)

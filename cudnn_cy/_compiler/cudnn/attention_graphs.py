@@ -42,7 +42,8 @@ class AttentionBuilder(Builder):
         pages = inputs.page_table.shape[2] if inputs.page_table else 1
         self.scores_shape = (*inputs.q.shape[:3], inputs.k.shape[2] * pages)
         self.rows_shape = (*inputs.q.shape[:3], 1)
-        self.queries, self.keys = map(self._array, inputs.lengths) if inputs.lengths else (None, None)
+        lengths: list[Description | None] = [*map(self._array, inputs.lengths)] or [None, None]
+        self.queries, self.keys = lengths
         self.modifier = Translation(self, settings.modifier, inputs.extras, self._array) if settings.modifier else None
 
     def forward(self, y: Place, log_sum_exp: Place | None = None, kept: Place | None = None) -> None:
@@ -137,7 +138,9 @@ class AttentionBuilder(Builder):
         self.add("OperationReduction", xdesc=x, ydesc=y, desc=inner)
         return y
 
-    def _product(self, x: Description, w: Description, y: Description, padding: float | None = None, **sizes: Description | None) -> Description:
+    def _product(
+        self, x: Description, w: Description, y: Description, padding: float | None = None, **sizes: Description | None
+    ) -> Description:
         overrides = {f"gemm_{name}_override_desc": size for name, size in sizes.items()}
         inner = describe("Matmul", comp_type=b.DataType.FLOAT, padding_value=padding)
         self.add("OperationMatmul", adesc=x, bdesc=w, cdesc=y, desc=inner, **overrides)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 from cudnn_cy import bindings as b
@@ -14,13 +15,15 @@ from cudnn_cy._ir.graph import Node, Value, ancestors
 from cudnn_cy._ir.pointwise import COMPARISONS, LOGICAL, POINTWISE
 
 _BIT = b.DataType.BOOLEAN
-_MODES = {name: name.upper() for name in ("add", "sub", "mul", "div", "neg", "abs", "exp", "log", "sqrt", *LOGICAL)}
-_MODES |= {"tanh": "TANH_FWD", "sigmoid": "SIGMOID_FWD", "maximum": "MAX", "minimum": "MIN", "cast": "IDENTITY"}
+_MODES = {name: name.upper() for name in ("add", "sub", "mul", "div", "neg", "abs", "exp", "log", "sqrt")}
+_MODES |= {"tanh": "TANH_FWD", "sigmoid": "SIGMOID_FWD", "maximum": "MAX", "minimum": "MIN"}
 _MODES |= {name: f"CMP_{name.upper()}" for name in COMPARISONS} | {"ne": "CMP_NEQ"}
 # What gives the same with the operands exchanged. The engines need a first operand that is not in memory.
-_MIRRORED = {name: name for name in ("add", "mul", "maximum", "minimum", "eq", "ne", "logical_and", "logical_or")}
+_MIRRORED = {name: name for name in ("add", "mul", "maximum", "minimum", "eq", "ne")}
 _MIRRORED |= {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
-_READABLE = ("float32", "float16", "bfloat16", "int32")
+_OPPOSITE = {"eq": "ne", "ne": "eq", "lt": "ge", "ge": "lt", "gt": "le", "le": "gt"}
+_COMPUTED = ("float32", "int32")
+_READABLE = (*_COMPUTED, "float16", "bfloat16")
 _ABSORBING = 2.0**28
 
 
@@ -63,7 +66,7 @@ class Translation:
         for node in ancestors([result], stop=self.tensors.__contains__):
             if node.output in self.axes:
                 self.tensors[node.output] = self._index(self.axes[node.output])
-            elif node.op is POINTWISE:
+            elif node.op is POINTWISE and node.output.dtype != "bool":
                 self.tensors[node.output] = self._pointwise(node)
         return self._computed(result, "float32")
 
@@ -72,8 +75,7 @@ class Translation:
         if dtype != "bool":
             return self.builder.pointwise(mode, y, *operands, precision=dtype, **settings)
         inner = describe("Pointwise", mode=b.PointwiseMode[mode], math_prec=_BIT)
-        named = dict(zip(("xdesc", "bdesc"), operands, strict=False))
-        self.builder.add("OperationPointwise", pw_descriptor=inner, ydesc=y, **named)
+        self.builder.add("OperationPointwise", pw_descriptor=inner, ydesc=y, xdesc=operands[0], bdesc=operands[1])
         return y
 
     def _index(self, axis: int) -> Description:
@@ -83,48 +85,66 @@ class Translation:
         if x in self.places:
             return self.read(self.places[x])
         if x in self.tensors:
-            if x.dtype == "bool":
-                raise Refused("the fused engines take no score_mod with arithmetic on booleans")
-            return self.tensors[x]
+            return self._computed(x, dtype)
         number = leaves.literal_value(x)
-        if number is None or _ABSORBING <= abs(number) < float("inf"):
+        if number is None:
+            raise Refused("the fused engines take no score_mod with arithmetic on booleans")
+        if _ABSORBING <= abs(number) < math.inf:
             raise Refused("the fused engines can lose a row that score_mod hides with a finite number in place of -inf")
         return self.builder.number(number, 4, dtype)
 
     def _computed(self, x: Value, dtype: str) -> Description:
         """As a virtual tensor of `dtype`."""
-        if dtype == "bool":
-            return self.tensors[x] if x in self.tensors and x.dtype == "bool" else self._is_nonzero(x)
-        operand = self._operand(x, dtype)
         if x in self.tensors:
-            return operand if x.dtype == dtype else self._apply("IDENTITY", dtype, operand)
+            return self.tensors[x] if x.dtype == dtype else self._apply("IDENTITY", dtype, self.tensors[x])
         zero = self._apply("MUL", dtype, self._index(3), self.builder.number(0, 4, "int32"))
-        return self._apply("ADD", dtype, zero, operand)
+        return self._apply("ADD", dtype, zero, self._operand(x, dtype))
 
-    def _is_nonzero(self, x: Value) -> Description:
-        return self._apply("CMP_NEQ", "bool", self._computed(x, "float32"), self.builder.number(0, 4))
+    def _selected(self, condition: Value, x: Description, other: Value, keeps: bool = True) -> Description:
+        """`x` where the condition equals `keeps`. The engines take no logical operation, so those become selects."""
+        name, operands, dtype = condition.node.name, condition.node.inputs, "int32" if _is_integer(x) else "float32"
+        if name == "logical_not":
+            return self._selected(operands[0], x, other, not keeps)
+        if name in LOGICAL and (name == "logical_and") == keeps:
+            return self._selected(operands[1], self._selected(operands[0], x, other, keeps), other, keeps)
+        if name in LOGICAL:
+            rest = leaves.input_array((), dtype)
+            self.tensors[rest] = self._selected(operands[1], x, other, keeps)
+            return self._selected(operands[0], x, rest, keeps)
+        if name not in COMPARISONS:
+            name, operands, compute = "ne", (condition, leaves.literal(0)), condition.dtype
+        else:
+            compute = condition.node.params["compute"]
+        if not keeps and compute != "int32":  # a NaN fails the opposite comparison too
+            return self._apply(
+                "BINARY_SELECT", dtype, self._computed(other, dtype), x, self._arithmetic(name, compute, operands)
+            )
+        test = self._arithmetic(name if keeps else _OPPOSITE[name], compute, operands)
+        return self._apply("BINARY_SELECT", dtype, x, self._operand(other, dtype), test)
 
     def _pointwise(self, node: Node) -> Description:
-        name, compute, operands = node.name, node.params["compute"], list(node.inputs)
-        dtype = node.output.dtype
-        if name in LOGICAL:
-            return self._apply(_MODES[name], "bool", *(self._computed(x, "bool") for x in operands))
-        compute = dtype if name == "cast" else compute
-        if name not in (*_MODES, "where") or compute not in ("float32", "int32") or (name, dtype) == ("cast", "int32"):
+        name, dtype = node.name, node.output.dtype
+        if name == "cast" and dtype == "float32":
+            return self._computed(node.inputs[0], dtype)
+        if name == "where" and dtype in _COMPUTED:
+            condition, *choices = node.inputs
+            keeps = choices[0] in self.tensors or choices[1] not in self.tensors
+            first, second = choices if keeps else choices[::-1]
+            return self._selected(condition, self._computed(first, dtype), second, keeps)
+        return self._arithmetic(name, node.params["compute"], node.inputs)
+
+    def _arithmetic(self, name: str, compute: str, operands: Sequence[Value]) -> Description:
+        if name not in _MODES or compute not in _COMPUTED:
             raise Refused(f"the fused engines take no score_mod with {name} in {compute}")
-        if name == "cast":
-            return self._computed(operands[0], dtype)
-        if name == "where":
-            condition = self._computed(operands.pop(0), "bool")
-            if operands[0] not in self.tensors and operands[1] in self.tensors:
-                condition, operands = self._apply("LOGICAL_NOT", "bool", condition), operands[::-1]
-            first, second = self._computed(operands[0], compute), self._operand(operands[1], compute)
-            return self._apply("BINARY_SELECT", dtype, first, second, condition)
         if operands[0] not in self.tensors and operands[-1] in self.tensors:
             if name == "sub":
                 negated = self._apply("NEG", compute, self._computed(operands[1], compute))
                 return self._apply("ADD", compute, negated, self._operand(operands[0], compute))
             if name in _MIRRORED:
                 name, operands = _MIRRORED[name], operands[::-1]
-        others = [self._computed(x, compute) if x in self.tensors else self._operand(x, compute) for x in operands[1:]]
-        return self._apply(_MODES[name], dtype, self._computed(operands[0], compute), *others)
+        tensors = self._computed(operands[0], compute), *(self._operand(x, compute) for x in operands[1:])
+        return self._apply(_MODES[name], "bool" if name in COMPARISONS else compute, *tensors)
+
+
+def _is_integer(tensor: Description) -> bool:
+    return bool(tensor.get("data_type") == b.DataType.INT32)

@@ -136,8 +136,8 @@ def around_masks(node: Node, sweep: Sweep) -> Sequence[Value] | None:
     if not (settings.has_bias or settings.has_lengths or settings.modifier):
         return None
     x = Operands.of(node.inputs, settings)
-    key = (x.bias, x.scores_shape[2:], settings.left, settings.right, settings.is_bottom_right)
-    if (key := (*key, x.query_lengths, x.key_lengths)) not in sweep.shared:
+    band = (x.scores_shape[2:], settings.left, settings.right, settings.is_bottom_right)
+    if (key := (x.bias, band, x.query_lengths, x.key_lengths)) not in sweep.shared:
         sweep.shared[key], sweep.shared[key, "ties"] = tamed(x, settings)
     operands, ties = x._replace(bias=sweep.shared[key]).present, sweep.shared[key, "ties"]
     live = ir.live_queries(x, settings)

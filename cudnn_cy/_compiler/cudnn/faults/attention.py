@@ -31,8 +31,7 @@ def _backward(operands: list[Operand], **how: Any) -> Reproducer:
 def _is_plain(x: Operands, settings: Settings) -> bool:
     _, _, queries, keys = x.scores_shape
     has_more = settings.left is not None or settings.right or x.bias or settings.dropout
-    has_more = has_more or settings.has_lengths or settings.modifier
-    return not (has_more or queries % 64 or keys % 128)
+    return not (has_more or settings.has_lengths or settings.modifier or queries % 64 or keys % 128)
 
 
 # The conditions of these take the Operands and the Settings, and the step is refused.
