@@ -5,14 +5,14 @@ import re
 
 import numpy as np
 import pytest
-from support import interpreter, workload
+from support import interpreter, rules_attention, workload
 from support.cpu import libraries
 from support.on_torch import torch
 from support.project import ROOT, apart, run_python
-from support.running import Array, calls_of, check, execute, fetch, interpret, normal, on_the_cpu
+from support.running import Array, array, calls_of, check, execute, fetch, interpret, normal, on_the_cpu
 
 import cudnn_cy as dnn
-from cudnn_cy._compiler.checking import comparison, trust
+from cudnn_cy._compiler.checking import comparison, sequences, trust
 from cudnn_cy._compiler.context import Context, Strategy
 from cudnn_cy._compiler.cudnn import faults
 from cudnn_cy._compiler.cudnn.faults.record import experiment
@@ -103,6 +103,60 @@ def test_the_parts_of_attention_that_are_compared_agree_with_the_whole(settings,
         assert len(pairs) == len(node.outputs)
         for pair in pairs:
             np.testing.assert_allclose(*interpreter.evaluate(pair, bound), atol=1e-6)
+
+
+def every_option(q, k, v, lengths, slopes, table=None):
+    def layer(q, k, v, slopes):
+        return dnn.scaled_dot_product_attention(
+            *(q, k, v),
+            enable_gqa=True,
+            window=(20, 3),
+            align="bottom_right",
+            query_lengths=None if table is not None else lengths,
+            key_lengths=lengths,
+            page_table=table,
+            score_mod=lambda s, b, h, i, j: 3 * dnn.tanh(s / 3) + slopes[h] * (j - i),
+        )
+
+    y, pullback = dnn.vjp(layer, q, k, v, slopes)
+    return [y, *pullback(y)]
+
+
+@pytest.mark.planning
+@pytest.mark.since("9.14")
+@pytest.mark.parametrize("is_paged", [False, True])
+def test_attention_is_checked_with_nan_in_its_padding(monkeypatch, is_paged):
+    rng = np.random.default_rng(0)
+    monkeypatch.setattr(comparison, "MOST_POSITIONS", 30)
+    q, k, v = (
+        normal(rng, shape, "float16")
+        for shape in [(3, 4, 40, 16), *[(13, 2, 16, 16) if is_paged else (3, 2, 64, 16)] * 2]
+    )
+    others = [array([1, 2, 3], "int32"), normal(rng, (4,), "float32"), *[array(np.zeros((3, 4)), "int32")] * is_paged]
+    trials = trials_of(every_option, [q, k, v, *others])
+    assert [trial.call.operations for trial in trials] == [("attention",), ("attention_backward",)]
+    for trial in trials:
+        (node,), places = trial.call.nodes, trial.arrays
+        assert trial._comparison and list(trial._rounds())
+        given = {x: rng.standard_normal(x.shape) / 2 for x in places}
+        given |= {x: np.full(x.shape, each.buffer.data) for x, each in trial.call.values.items() if x not in places}
+        for part, content in sequences.contents(node, places):
+            value = next(x for x, place in places.items() if place.buffer is part.buffer)
+            offsets = [x.offset + np.tensordot(x.strides, np.indices(x.shape), 1) for x in (places[value], part)]
+            is_index = value.dtype == "int32"
+            given[value][np.isin(*offsets)] = np.frombuffer(content, np.int32) if is_index else np.nan
+        assert np.isnan(given[node.inputs[2]]).any()
+        operands = [given[x].astype(interpreter.carrier(x.dtype)) for x in node.inputs]
+        with np.errstate(all="ignore"):
+            if node.op is attention.ATTENTION_BACKWARD:
+                operands[-3:-1] = interpreter.RULES["attention"](*operands[:-3], **node.params)
+            results = dict(zip(node.outputs, interpreter.evaluate_node(node, operands), strict=True))
+            given = dict(zip(node.inputs, operands, strict=True))
+            given |= rules_attention.as_an_engine_leaves_them(node, operands, results)
+        for pair in comparison.pairs_of([node], {x: x for x in given}):
+            found, wanted = interpreter.evaluate(pair, given)
+            assert np.isfinite(wanted).all() and wanted.any()
+            np.testing.assert_allclose(found, wanted, atol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -97,6 +97,21 @@ def test_padding_is_never_read(run, rng, band, dtype):
     check(actual, reference(*values(arrays), queries, keys, **BANDS[band])[:4], dtype, tolerance=LIMITS[dtype])
 
 
+def test_lengths_where_every_engine_refuses(run, rng):
+    arrays, queries, keys = operands(rng, 9, 12, features=5), [9, 4, 2], [3, 12, 0]
+    spoil(arrays, queries, keys)
+    actual = run(with_lengths(), *arrays, array(queries, "int32"), array(keys, "int32"))
+    check(actual, reference(*values(arrays), queries, keys)[:4], "float16", tolerance=LIMITS["float16"])
+
+
+@pytest.mark.gpu
+def test_verify_passes_what_lies_past_a_length(rng):
+    arrays, queries, keys = operands(rng, 40, 72), [40, 4, 20], [30, 72, 0]
+    with dnn.options(verify=True):
+        actual = running.execute(with_lengths(), *arrays, array(queries, "int32"), array(keys, "int32"))
+    check(actual, reference(*values(arrays), queries, keys)[:4], "float16", tolerance=LIMITS["float16"])
+
+
 @pytest.mark.parametrize(
     ("queries", "keys", "options"),
     [(70, 200, {"is_causal": True}), (200, 70, {"is_causal": True}), (1, 200, {"window": (30, 0)})],
