@@ -59,3 +59,9 @@ def test_links_lead_to_files(page):
     prose = re.sub(r"(?s)```.*?```", "", page.read_text())
     links = re.findall(r"\]\((?!\w+:)([^)#]+)", prose)
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_reference_lists_every_kind_of_operation():
+    kinds = {name.removeprefix("Operation") for name in dir(dnn.bindings.backend) if name.startswith("Operation")}
+    table = (ROOT / "docs/reference.md").read_text().partition("## cuDNN's kinds of operation")[2]
+    assert kinds - set(re.findall(r"`(\w+)`", table)) == {"", "Graph"}

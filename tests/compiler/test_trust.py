@@ -119,7 +119,7 @@ def every_option(q, k, v, lengths, slopes, table=None):
         )
 
     y, pullback = dnn.vjp(layer, q, k, v, slopes)
-    return [y, *pullback(y)]
+    return [y, *pullback(dnn.cos(y))]
 
 
 @pytest.mark.planning
@@ -153,10 +153,10 @@ def test_attention_is_checked_with_nan_in_its_padding(monkeypatch, is_paged):
             results = dict(zip(node.outputs, interpreter.evaluate_node(node, operands), strict=True))
             given = dict(zip(node.inputs, operands, strict=True))
             given |= rules_attention.as_an_engine_leaves_them(node, operands, results)
-        for pair in comparison.pairs_of([node], {x: x for x in given}):
+        for number, pair in enumerate(comparison.pairs_of([node], {x: x for x in given})):
             found, wanted = interpreter.evaluate(pair, given)
             assert np.isfinite(wanted).all() and wanted.any()
-            np.testing.assert_allclose(found, wanted, atol=1e-6)
+            np.testing.assert_allclose(found, wanted, atol=1e-6, err_msg=f"result {number} of {node}")
 
 
 @pytest.mark.parametrize(

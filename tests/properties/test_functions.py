@@ -19,7 +19,7 @@ NAMES = sorted(CALLS)
 # These read no array's elements; tests/ops/test_creation.py has them.
 WITHOUT_OPERANDS = {"arange", "full", "ones", "zeros", "rand", "rand_like", "randn", "randn_like"}
 # An infinite target has no meaning, and PyTorch lacks the others in float64. Each has tests of its own.
-APART = {"binary_cross_entropy", "binary_cross_entropy_with_logits", "dequantize", "grouped_mm"}
+APART = {"binary_cross_entropy", "binary_cross_entropy_with_logits", "dequantize", "grouped_mm", "varlen_attn"}
 # These have many engines and routes.
 VARIED = {name for name in NAMES if name.startswith("conv") or name.endswith(("_norm", "attention"))}
 VARIED = (VARIED | {"linear", "matmul"}) - {"conv_backward_bias", "local_response_norm", "vector_norm"}
