@@ -20,8 +20,20 @@ WITH_OLDER = $(if $(wildcard $(OLDER_LIBRARY)),CUDNN_CY_TEST_OTHER_LIBRARY=$(abs
 # Leaves out the tests that do the same whatever the release.
 RETEST = $(WITH_STUB) $(abspath $(BIN))/pytest $(PYTEST_FLAGS) --ignore tests/generator -m "not packaging"
 COPY := build/oldest
+copy-to = rm -rf $(1) && mkdir -p $(1) && git ls-files -z --cached --others --exclude-standard \
+	| tar --null --ignore-failed-read -T - -c | tar -x -C $(1)
 
-.PHONY: run test test-libraries test-headers snapshot lint check generate history releases build stub older clean
+# Other environments borrow this one's cuDNN, and the cuBLAS and NVRTC beside it.
+WITH_CUDNN = CUDNN_CY_LIBRARY=$(abspath $(wildcard $(VENV)/lib/python*/site-packages/$(LIBRARY)))
+USER_VENV := $(abspath build/wheel/venv)
+NEWEST_PYTHON ?= 3.15
+NEWEST := $(abspath build/newest)
+# Those that depend most on the version of Python, since they read bytecode, pickle or call compiled code.
+QUICK_TESTS := tests/core tests/tracing tests/test_pickling.py tests/test_public_names.py tests/test_readme.py \
+	tests/bindings/test_backend.py tests/bindings/test_surface.py
+
+.PHONY: run test test-libraries test-headers test-wheel test-newest wheel docs
+.PHONY: snapshot lint check generate history releases build stub older clean
 
 run: build
 	$(WITH_STUB) $(BIN)/python examples/fused_block.py
@@ -38,12 +50,38 @@ test-libraries: build older
 # A copy of the package that is generated from the oldest headers, on their own library and on the newest.
 test-headers: export PYTHONPATH := $(abspath $(COPY)):$(abspath $(COPY))/tests
 test-headers: $(OLDEST_LIBRARY)
-	rm -rf $(COPY) && mkdir -p $(COPY)
-	git ls-files -z --cached --others --exclude-standard | tar --null --ignore-failed-read -T - -c | tar -x -C $(COPY)
+	$(call copy-to,$(COPY))
 	cd $(COPY) && $(abspath $(BIN))/python -m generator generate --headers $(abspath $(dir $(OLDEST_LIBRARY))../include)
 	cd $(COPY) && CUDNN_CY_CFLAGS=-O0 $(abspath $(BIN))/python setup.py --quiet build_ext --inplace
 	cd $(COPY) && CUDNN_CY_LIBRARY=$(abspath $(OLDEST_LIBRARY)) $(RETEST)
 	cd $(COPY) && $(RETEST) -k "not interpreter" -p support.lent_properties
+
+# The wheel, in a new environment whose PATH has no compiler.
+test-wheel: wheel
+	$(BIN)/python -m venv $(USER_VENV)
+	PATH=$(USER_VENV)/bin $(USER_VENV)/bin/pip install --quiet --only-binary :all: build/wheel/repaired/*.whl pytest
+	PATH=$(USER_VENV)/bin $(WITH_STUB) $(WITH_CUDNN) $(USER_VENV)/bin/python -I -m pytest tests/test_readme.py tests/test_public_names.py
+
+# Needs micromamba.
+test-newest: $(VENV)/.tools
+	rm -rf $(NEWEST)
+	$(call copy-to,$(NEWEST)/source)
+	micromamba create --quiet --yes --prefix $(NEWEST)/env --override-channels --channel conda-forge python=$(NEWEST_PYTHON) pip
+	$(NEWEST)/env/bin/python -m pip install --quiet numpy ml_dtypes setuptools Cython pytest pytest-xdist hypothesis cloudpickle
+	cd $(NEWEST)/source && CUDNN_CY_CFLAGS=-O0 ../env/bin/python setup.py --quiet build_ext --inplace
+	cd $(NEWEST)/source && PYTHONPATH=$$PWD:$$PWD/tests $(WITH_STUB) $(WITH_CUDNN) ../env/bin/python -m pytest $(PYTEST_FLAGS) $(QUICK_TESTS)
+
+# From a copy, so that nothing of an earlier build gets in. auditwheel runs patchelf, which it looks for on the PATH.
+wheel: $(VENV)/.tools
+	rm -rf build/wheel
+	$(call copy-to,build/wheel/source)
+	$(BIN)/pip wheel --quiet --no-build-isolation --no-deps --wheel-dir build/wheel build/wheel/source
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir build/wheel/repaired build/wheel/*.whl
+	install -D --mode 644 --target-directory dist build/wheel/repaired/*.whl
+
+# The site, in build/site. A warning, such as that of a link to a missing page, fails it.
+docs: build
+	$(BIN)/mkdocs build --strict --config-file docs/site/mkdocs.yml
 
 # Records the public names and the cimport ABI, which tests/test_public_names.py then keeps from being lost.
 snapshot: build
@@ -57,6 +95,7 @@ lint: $(VENV)/.tools
 	$(BIN)/mypy -p cudnn_cy
 	$(BIN)/mypy examples/*.py benchmarks/*.py
 	$(BIN)/mypy benchmarks/suite/*.py
+	$(BIN)/mypy docs/site/*.py
 
 check: $(VENV)/.tools
 	$(BIN)/python -m generator generate --check
