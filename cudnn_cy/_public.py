@@ -13,6 +13,7 @@ from cudnn_cy._core.errors import DriverError, LibraryError, NoDeviceError, Veri
 from cudnn_cy._core.pickling import rebuild
 from cudnn_cy._ops import exports as _operations
 from cudnn_cy._ops.exports import *  # noqa: F403
+from cudnn_cy._ops.ordering import Sorted
 from cudnn_cy._runtime.generator import manual_seed
 from cudnn_cy._tracing.constants import constant
 from cudnn_cy._tracing.options import options
@@ -22,10 +23,11 @@ from cudnn_cy.bindings.errors import *  # noqa: F403
 from cudnn_cy.layers import Pipeline
 
 __all__ = ["DeviceArray", "DriverError", "LibraryError", "NoDeviceError", "asarray", "empty"]
-__all__ += ["Step", "Tensor", "VerificationError", "describe_gpu", "grad", "value_and_grad"]
+__all__ += ["Sorted", "Step", "Tensor", "VerificationError", "describe_gpu", "grad", "value_and_grad"]
 __all__ += ["Graph", "Pipeline", "Plan", "Spec", "constant", "fuse", "manual_seed", "options", "rebuild", "vjp"]
 __all__ += vars(_operations)["__all__"]
 __all__ += _errors.__all__
 
 for _function in (asarray, constant, describe_gpu, empty, fuse, grad, manual_seed, options, value_and_grad, vjp):
     _function.__module__ = "cudnn_cy"  # as pickle is to name them
+Sorted.__module__ = "cudnn_cy"

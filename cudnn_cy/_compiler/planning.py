@@ -14,7 +14,8 @@ from cudnn_cy._compiler.passes import batching, layout, lower, memory, overwriti
 from cudnn_cy._compiler.passes.decompositions import DECOMPOSITIONS
 from cudnn_cy._compiler.passes.orders import Orders
 from cudnn_cy._compiler.places import Buffer, Order, Place
-from cudnn_cy._ir.graph import Program, Shape, Value
+from cudnn_cy._ir.graph import Program, Shape, Value, substitute
+from cudnn_cy._ir.scattering import PUT
 
 
 class Layout(NamedTuple):
@@ -56,6 +57,7 @@ Watcher = Callable[[str, Program | partition.Partition, dict[Value, Place]], Non
 def plan(request: Request, context: Context, watch: Watcher = lambda *_: None) -> Planned:
     """A library may refuse a step, which shows only once that is described. The passes then run again, and avoid it."""
     traced = replace(request.program, effects=())  # a random draw that nothing reads changes no other
+    traced, overlaps = _without_twins(traced, request.overlaps)
     inputs = [
         Place(Buffer("input", index=index, alignment=each.alignment), value.shape, each.strides, value.dtype)
         for index, (value, each) in enumerate(zip(traced.inputs, request.layouts, strict=True))
@@ -68,7 +70,7 @@ def plan(request: Request, context: Context, watch: Watcher = lambda *_: None) -
         for i, value in enumerate(traced.outputs)
     ]
     orders += [inputs[slot].order for slot, _ in traced.stores]
-    overlapping = {slot for overlap in request.overlaps for slot in overlap[:2]}
+    overlapping = {slot for overlap in overlaps for slot in overlap[:2]}
     writable = {inputs[slot].buffer for slot, _ in traced.stores if slot not in overlapping}
     watch("traced", traced, {})
     rewritten = sweep.exhaustively(sweep.merge_repeats(traced), rewrites.EARLY, context, known)
@@ -83,7 +85,17 @@ def plan(request: Request, context: Context, watch: Watcher = lambda *_: None) -
         watch("layout", program, placed)
         watch("partition", groups, placed)
         if lowering := lower.lower(groups, placed, context):
-            return _delivered(lowering, program, inputs, orders, request.overlaps)
+            return _delivered(lowering, program, inputs, orders, overlaps)
+
+
+def _without_twins(program: Program, overlaps: Collection[Overlap]) -> tuple[Program, Collection[Overlap]]:
+    """An array that is passed as an operand and as `out` becomes one input, so that a scatter can write in place."""
+    partial = {overlap.written for overlap in overlaps if not overlap.identical}
+    twins = {program.inputs[other]: program.inputs[written] for written, other, _ in overlaps if written not in partial}
+    if not twins or not any(node.op is PUT for node in program.nodes()):
+        return program, overlaps
+    remaining = [overlap for overlap in overlaps if overlap.written in partial]
+    return program.with_results(substitute(program.results, twins)), remaining
 
 
 def _arranged(

@@ -117,7 +117,7 @@ def _positions(item: Any, shape: Shape, axis: int) -> Value:
     if _is_mask(item):
         raise NotSupportedError(
             "index: a boolean array selects a number of elements that depends on its values. It can only be assigned "
-            "one value for all of them, with no other array in the index. Use where or masked_fill"
+            "one value or slice for all of them, with no other array in the index. Use where or masked_fill"
         )
     if dtypes.is_floating(item.dtype):
         raise TypeError(f"index: {_KINDS}, not {checks.describe(item)}")
@@ -180,20 +180,26 @@ def setitem(input: Value, key: Key, value: Operand, *, out: Value | None = None)
     x, new = checks.array("index", "input", input), checks.operand("index", "the assigned value", value)
     items = _items(x.shape, key)
     arrays = [item for item in items if isinstance(item, Value | np.ndarray)]
-    if len(arrays) == 1 and _is_mask(arrays[0]) and new.size == 1:
-        return _filled(x, items, reshape(converted(new, x.dtype), ()))
+    if len(arrays) == 1 and _is_mask(arrays[0]) and (filled := _filled(x, items, new)):
+        return filled
     starts, sizes, steps, shape, positions, order = _select(x.shape, items)
-    extra = max(new.ndim - len(shape), 0)
-    pairs = zip(reversed(new.shape), reversed(shape), strict=False)
-    if math.prod(new.shape[:extra]) != 1 or any(size not in (1, needed) for size, needed in pairs):
+    if (part := _fitted(new, shape, x.dtype)) is None:
         raise ValueError(f"index: a value of shape {new.shape} cannot be assigned to a part of shape {tuple(shape)}")
-    part = broadcast_to(reshape(converted(new, x.dtype), new.shape[extra:]), shape)
     if not positions:
         return _patched(x, reshape(part, sizes), starts, steps)
     first = next(iter(positions.values()))
     sizes = [first.shape[axis] if axis in positions else size for axis, size in enumerate(sizes)]
     part = permute(reshape(part, [sizes[axis] for axis in order]), [order.index(axis) for axis in range(x.ndim)])
     return scattering.put(x, part, list(positions.values()), list(positions), "index", starts=starts, steps=steps)
+
+
+def _fitted(new: Value, shape: list[int], dtype: str) -> Value | None:
+    """None if it does not broadcast. It may have more dimensions, of size 1."""
+    extra = max(new.ndim - len(shape), 0)
+    pairs = zip(reversed(new.shape), reversed(shape), strict=False)
+    if math.prod(new.shape[:extra]) != 1 or any(size not in (1, needed) for size, needed in pairs):
+        return None
+    return broadcast_to(reshape(converted(new, dtype), new.shape[extra:]), shape)
 
 
 def _patched(x: Value, part: Value, starts: list[int], steps: list[int]) -> Value:
@@ -203,10 +209,12 @@ def _patched(x: Value, part: Value, starts: list[int], steps: list[int]) -> Valu
     return where(embed(full(part.shape, True, "bool"), x.shape, starts, steps, fill=False), placed, x)
 
 
-def _filled(x: Value, items: list[Any], number: Value) -> Value:
-    """For an index whose one array is a mask."""
-    items = [item for item in items if item is not None]
-    axis, mask = next((axis, item) for axis, item in enumerate(items) if _is_mask(item))
-    starts, sizes, steps, *_ = _select(x.shape, [*items[:axis], *[_WHOLE] * mask.ndim, *items[axis + 1 :]])
-    mask = reshape(mask, (*mask.shape, *(1,) * (len(items) - axis - 1)))
-    return _patched(x, where(mask, number, strided_slice(x, starts, sizes, steps)), starts, steps)
+def _filled(x: Value, items: list[Any], new: Value) -> Value | None:
+    """For an index whose one array is a mask. None unless `new` is the same for all that the mask selects."""
+    at, mask = next((at, item) for at, item in enumerate(items) if _is_mask(item))
+    end = sum(item is not None for item in items[:at]) + mask.ndim
+    starts, sizes, steps, *_ = _select(x.shape, [*items[:at], *[_WHOLE] * mask.ndim, *items[at + 1 :]])
+    if (part := _fitted(new, _select(x.shape[end:], items[at + 1 :]).shape, x.dtype)) is None:
+        return None
+    mask = reshape(mask, (*mask.shape, *(1,) * (x.ndim - end)))
+    return _patched(x, where(mask, reshape(part, sizes[end:]), strided_slice(x, starts, sizes, steps)), starts, steps)

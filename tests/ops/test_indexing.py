@@ -140,16 +140,17 @@ def test_an_integer_goes_before_the_arrays_are_placed(run, rng):
     check(run(lambda x, i: x[1, :, i], x, index), x.values[1][:, index.values], "float32")
 
 
-def test_assigning_a_number_to_a_mask(run, rng):
+def test_assigning_to_a_mask(run, rng):
     x, mask = normal(rng, (3, 4, 5), "float32"), array(rng.random(4) < 0.5, "bool")
 
     def function(x, mask):
         x = x * 1
         x[x < 0] = 0
         x[1:, mask, 2] = 7.0
+        x[0, mask] = x[2, 3]
         return x
 
-    check(run(function, x, mask), assigned(np.maximum(x.values, 0), np.s_[1:, mask.values, 2], 7), "float32")
+    check(run(function, x, mask), function(x.values, mask.values), "float32")
 
 
 @pytest.mark.parametrize("dim", [0, 1])
@@ -208,6 +209,34 @@ def test_atomics_are_only_for_sums_in_any_order(rng):
     assert has_atomics(dnn.index_add)
     assert not has_atomics(dnn.index_add, deterministic=True)
     assert not has_atomics(dnn.index_copy)
+
+
+def test_constant_operands(run, rng):
+    table, x, index = rng.standard_normal((6, 8)), normal(rng, (2, 8)), array([5, 0], "int64")
+
+    def function(x, index):
+        w, fixed = dnn.constant(table), dnn.constant(np.array([1, 3]))
+        return [w.index_copy(0, index, x), w.index_add(0, fixed, w[:2]).cumsum(1)[index], w.sort().values[fixed] + x]
+
+    expected = [assigned(table, index.values, x.values), added(table, [1, 3], table[:2]).cumsum(1)[index.values]]
+    check(run(function, x, index), [*expected, np.sort(table)[[1, 3]] + x.values], "float64")
+
+
+def test_the_embedding_layer(rng):
+    weight, tokens = rng.standard_normal((7, 4)), rng.integers(0, 7, (2, 3))
+    layer = dnn.layers.Embedding(np.zeros((7, 4)), padding_idx=-1)
+    layer.load_state_dict({"weight": weight})
+    assert (list(layer.state_dict()), layer.padding_idx) == (["weight"], 6)
+    check(running.interpret(layer.freeze(), array(tokens, "int64")), weight[tokens], "float64")
+    with pytest.raises(TypeError, match="its weight as an array"):
+        dnn.layers.Embedding(7, 4)
+
+
+@pytest.mark.gpu
+def test_the_gradient_of_the_embedding_layer():
+    _, pullback = dnn.layers.Embedding(np.ones((3, 2)), padding_idx=0).vjp(np.array([0, 2, 2]))
+    dx, gradients = pullback(np.ones((3, 2)))
+    assert (dx, gradients["weight"].tolist()) == (None, [[0, 0], [0, 0], [2, 2]])
 
 
 OUT_OF_RANGE = [

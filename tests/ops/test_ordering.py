@@ -1,11 +1,14 @@
 """Running sums, sorting and drawing indices."""
 
+import pickle
+
 import numpy as np
 import pytest
 from support import running
 from support.running import array, calls_of, check, normal
 
 import cudnn_cy as dnn
+from cudnn_cy._compiler.target import Target
 
 
 def stable_order(x, dim, descending):
@@ -116,6 +119,25 @@ def test_nothing_to_sort(run):
 def test_too_large_a_k_is_refused(rng):
     with pytest.raises(ValueError, match="k must be between 0 and 3"):
         running.trace(lambda x: x.topk(4), [normal(rng, 3)])
+
+
+@pytest.mark.planning
+def test_a_stored_plan_names_no_private_module():
+    stored = pickle.dumps(dnn.fuse(lambda x: x.topk(2)).compile(dnn.Spec((5,), "float32"), target="h100"))
+    assert b"cudnn_cy._" not in stored
+    assert pickle.loads(stored).steps
+
+
+@pytest.mark.planning
+def test_nvrtc_compiles_the_kernels(rng):
+    def function(x):
+        drawn = x.abs().multinomial(9, True)
+        return [x.sort().values, x.topk(3).values, x.scatter_add(1, drawn, x), x.long().scatter_add(1, drawn, drawn)]
+
+    calls = {call.source: call for call in calls_of(function, [normal(rng, (1, 20_000), "bfloat16")])}.values()
+    assert {"sort", "scan", "search"} <= {call.schedule for call in calls}
+    for call in calls:
+        assert call.cubin(Target.resolve("h100")).startswith(b"\x7fELF")
 
 
 @pytest.mark.planning

@@ -7,6 +7,7 @@ from support.cpu.executor import Executor, allocate, layout_of
 from support.tolerance import assert_close
 
 import cudnn_cy as dnn
+from cudnn_cy._compiler.planning import Overlap
 from cudnn_cy._compiler.policy import Policy
 
 
@@ -184,6 +185,23 @@ def test_the_cache_is_not_copied(name):
     assert plan.memory < 8 << 20, plan.explain()
 
 
+@pytest.mark.planning
+@pytest.mark.parametrize("is_identical", [True, False])
+def test_an_array_that_is_both_operand_and_out(is_identical):
+    """An eager write passes it twice. Where the two only overlap, the operand must be copied."""
+    block = allocate(5 * 32)
+    whole = block.view(np.float32).reshape(5, 8)
+    whole[...] = np.arange(5)[:, None]
+    views = [whole[:4] if is_identical else whole[1:], np.array([2]), np.full((1, 8), 9, np.float32), whole[:4]]
+    graph = dnn.Graph()
+    x, index, new, out = (graph.input(f"x{n}", x.shape, x.dtype.name) for n, x in enumerate(views))
+    program = graph._trace.record(dnn.index_copy(x, 0, index, new, out=out), Policy()).program
+    executor = Executor(program, list(map(layout_of, views)), overlaps=[Overlap(3, 0, is_identical)])
+    executor.run(views, [block, *(x.view(np.uint8).ravel() for x in views[1:3])])
+    assert whole[:, 7].tolist() == ([0, 1, 9, 3, 4] if is_identical else [1, 2, 9, 4, 4])
+    assert (len(executor.calls) == 1) == is_identical
+
+
 def test_an_index_out_of_range_writes_nothing(update, request):
     x, new = np.zeros((4, 8), np.float32), np.ones((2, 8), np.float32)
     if "gpu" in request.node.name:
@@ -208,8 +226,7 @@ def test_a_replay_writes_at_the_position_of_its_time():
         position += 1
 
     replay = step.compile(cache, position).capture(cache, position)
-    first = position.item()
     for _ in range(3):
         replay()
-    assert position.item() == first + 3
-    assert cache.numpy()[1, :, 7].tolist() == [n + 1 if n < first + 3 else 0 for n in range(5)]
+    assert position.item() == 3
+    assert cache.numpy()[1, :, 7].tolist() == [1, 2, 3, 0, 0]

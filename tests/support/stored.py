@@ -41,6 +41,7 @@ def everything(x, recurrent):
         dnn.max_pool2d(x, 2, return_indices=True)[1].float(),
         x.detach() * dnn.dequantize(dnn.constant(np.arange(18, dtype=np.uint8).reshape(6, 3) * 13), x[0, 0, :, :2], 4),
         dnn.grouped_mm(x.reshape(96, 6), x[0, :3], offs=dnn.constant(np.array([5, 5, 90]))),
+        dnn.embedding(x.argmin(3), x[0, 0], padding_idx=1).cumsum(2).topk(2).values,
     ]
 
 
@@ -64,7 +65,7 @@ def random_graph():
     def gradient(q):
         return dnn.vjp(lambda q: dnn.scaled_dot_product_attention(q, q, q, dropout_p=0.5), q)[1](1.0)[0]
 
-    made.output(dnn.dropout(q), dnn.rand_like(q), *dnn.vjp(gradient, q)[1](1.0))
+    made.output(dnn.dropout(q), dnn.rand_like(q), (q * q)[0, 0].multinomial(3, True), *dnn.vjp(gradient, q)[1](1.0))
     return made
 
 
@@ -100,6 +101,7 @@ def every_layer():
     arguments = {"Function": [dnn.relu], "Pipeline": [dnn.relu], "Residual": [dnn.relu], "Linear": [values(1, 3, 6)]}
     arguments |= {"BatchNorm": [v, v * v], "InstanceNorm": [v, v * v], "LayerNorm": [6], "RMSNorm": [6]}
     arguments |= {"GroupNorm": [2], "LocalResponseNorm": [3], "Softmax": [1], "LogSoftmax": [1]}
+    arguments["Embedding"] = [values(1, 5, 3), 2]
     arguments |= dict.fromkeys(("LSTM", "GRU", "RNN"), (6, 3))
     for rank in (1, 2, 3):
         arguments |= {f"{name}{rank}d": [values(1, 8, 8, *(2,) * rank)] for name in ("Conv", "ConvTranspose")}
@@ -109,12 +111,14 @@ def every_layer():
 
 def input_of(layer):
     name = type(layer).__name__
+    if name == "Embedding":
+        return np.array([[4, 2], [0, 4]])
     return values(0, 2, 8, *(6,) * (int(name[-2]) if name[-2:] in ("2d", "3d") else 1))
 
 
 def graph_of(layer, x):
     made = dnn.Graph()
-    y = layer(made.input("x", x.shape, "float32"))
+    y = layer(made.input("x", x.shape, x.dtype.name))
     made.output(y[0] if isinstance(y, tuple) else y)
     return made
 

@@ -47,7 +47,7 @@ class Verifier:
         compile: Compile,
     ) -> None:
         self.program, self.derive, self.policy, self.target, self.compile = program, derive, policy, target, compile
-        # The others deliver the results to the caller's arrays.
+        # The others deliver the results to the caller's arrays, or scatter into them.
         self.calls = [
             call for call in planned.calls if all(p.buffer.kind not in ("input", "output") for p in call.writes)
         ]
