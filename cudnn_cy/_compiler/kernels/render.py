@@ -137,8 +137,8 @@ class _Renderer:
             names[load] = f"{tile}[column{' + l' * (self.lanes.width > 1)}][row]"
         lines += [*self.outer.flush(), f"UNROLLED for (int k = 0; k < {side * side // (THREADS * width)}; k++) {{"]
         filling = scope.flush()
-        if any(x.lookups for x in schedule.turned) and any(x.op == "report" for x in self.kernel.expressions):
-            filling = ["if (valid) {", *filling, "}"]  # the caller's indices end where the array does
+        if any(x.lookups for x in schedule.turned):
+            filling = ["if (valid) {", *filling, "}"]  # a table of positions ends where the array does
         lines += [*position("k", width, "row", "column"), *filling, "}", "__syncthreads();"]
         items = self._stored_items(position("start + k", self.lanes.width, "column", "row"), names)
         count = side * side // (THREADS * self.lanes.width)
