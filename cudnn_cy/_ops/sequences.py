@@ -34,7 +34,7 @@ def lengths(name: str, argument: str, x: object, batch: Shape, capacity: int) ->
     if value.shape != batch and value.size != 1:
         raise ValueError(f"{name}: {argument} must have the shape of the batch, {batch}, not {value.shape}")
     return _within(
-        name, reshape(value, shape) if value.size > 1 else broadcast_to(reshape(value, ()), shape), capacity + 1
+        name, reshape(value, shape) if value.size != 1 else broadcast_to(reshape(value, ()), shape), capacity + 1
     )
 
 

@@ -256,6 +256,14 @@ def test_an_index_out_of_range_is_reported(run, rng, name, wrong, function):
         run(function, normal(rng, (4, 8), "float32"), array([0, wrong], "int64"))
 
 
+@pytest.mark.parametrize(("shape", "dim"), [((3, 50), 1), ((50, 3), 0)])
+def test_an_index_from_a_reduction_is_in_range(run, rng, shape, dim):
+    """The block has threads for more results than there are."""
+    x, y = (normal(rng, shape, "float32") for _ in range(2))
+    actual = run(lambda x, y: y.gather(dim, x.argmax(dim, True)), x, y)
+    check(actual, np.take_along_axis(y.values, x.values.argmax(dim, keepdims=True), dim), "float32")
+
+
 INVALID = {
     "gather: index must be of an integer dtype": (TypeError, lambda x, i: x.gather(0, x)),
     "as many dimensions as input": (ValueError, lambda x, i: x.gather(0, i)),

@@ -167,6 +167,8 @@ class Scope:
         elif op == "select":
             text = f"{self._mask(detail, True)} ? {operands[0]} : {operands[1]}"
         elif op == "report":
+            if expression.operands[1].level:  # a thread without a result has reduced nothing, so its index is no index
+                operands[1] = f"has_result && {operands[1]}"
             text = f"op::report({', '.join(operands)}, {self.arguments.array(MAILBOX)})"
         elif op == "convert":
             text = f"({kind})widen({operands[0]})"
