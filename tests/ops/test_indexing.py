@@ -264,6 +264,13 @@ def test_an_index_from_a_reduction_is_in_range(run, rng, shape, dim):
     check(actual, np.take_along_axis(y.values, x.values.argmax(dim, keepdims=True), dim), "float32")
 
 
+def test_an_index_is_not_overwritten_while_idle_threads_check_it(run, rng):
+    x, y = normal(rng, (36, 4)), normal(rng, (36,))
+    check(run(lambda y: y.topk(1).values, y), y.values.max(keepdims=True), "float64")
+    actual = run(lambda x, y: x[y.argsort(), x.argmax(1)], x, y)
+    check(actual, x.values[y.values.argsort(), x.values.argmax(1)], "float64")
+
+
 INVALID = {
     "gather: index must be of an integer dtype": (TypeError, lambda x, i: x.gather(0, x)),
     "as many dimensions as input": (ValueError, lambda x, i: x.gather(0, i)),

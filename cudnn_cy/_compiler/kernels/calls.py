@@ -18,7 +18,7 @@ from cudnn_cy._compiler.kernels import index as ix
 from cudnn_cy._compiler.kernels import schedules
 from cudnn_cy._compiler.kernels.arithmetic import Arithmetic
 from cudnn_cy._compiler.kernels.index import ZERO, Loop
-from cudnn_cy._compiler.kernels.loops import Access, Kernel, Store
+from cudnn_cy._compiler.kernels.loops import Access, Kernel, Store, reachable
 from cudnn_cy._compiler.kernels.render import render
 from cudnn_cy._compiler.places import Buffer, Place
 from cudnn_cy._compiler.target import Target
@@ -167,6 +167,10 @@ def _in_place(kernel: Kernel) -> set[tuple[Buffer, Buffer]]:
     reads: dict[Buffer, set[tuple[object, ...]]] = {}
     for access in (load.detail for load in kernel.loads):
         reads.setdefault(access.place.buffer, set()).add((access.address + access.place.offset, access.itemsize))
+    # Idle threads check an index that no inner loop moves, too. They would report the result that has replaced it.
+    for load in reachable(each.operands[1] for each in kernel.expressions if each.op == "report"):
+        if load.op == "load" and load.loops.isdisjoint(kernel.reduced or kernel.kept):
+            reads.pop(load.detail.place.buffer, None)
     per_element = list(filter(kernel.is_per_element, kernel.stores))
     return {
         (buffer, store.access.place.buffer)
