@@ -8,9 +8,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from cudnn_cy._ir.graph import Value, ancestors
-from cudnn_cy._ir.leaves import LITERAL
+from cudnn_cy._ir.graph import Node, Value, ancestors
+from cudnn_cy._ir.leaves import LITERAL, literal, literal_value
 from cudnn_cy._ir.pointwise import COMPARISONS, LOGICAL, POINTWISE, cast
+from cudnn_cy._ir.sampling import LAID_OUT_LIKE
 from cudnn_cy._ir.views import VIEWS, with_rank
 
 Modifier: TypeAlias = tuple[tuple[str, tuple[int, ...], tuple[tuple[str, Any], ...]], ...]
@@ -30,7 +31,7 @@ def _is_worth_repeating(value: Value) -> bool:
 
 def extract(result: Value, score: Value, positions: Sequence[Value]) -> tuple[Modifier, list[Value]]:
     """The steps from `score` and the positions of queries and keys to `result`, and the other arrays that they read."""
-    varying = {score}
+    result, varying = _without_models(result, score), {score}
     for node in ancestors([result], stop=lambda value: value.node.serial <= score.node.serial):
         if not varying.isdisjoint(node.inputs):
             if node.op is not POINTWISE and not (node.op in VIEWS and _is_identity(node.output)):
@@ -51,8 +52,8 @@ def extract(result: Value, score: Value, positions: Sequence[Value]) -> tuple[Mo
             add(value, "score")
         elif value in positions:
             add(value, "position", axis=2 + positions.index(value), start=0)
-        elif value.op is LITERAL:
-            add(value, "literal", **value.node.params)
+        elif (source := _source(value)).op is LITERAL:
+            add(value, "literal", **source.node.params)
         else:
             dtype = "int32" if value.dtype == "bool" else score.dtype if value.weak else value.dtype
             add(value, "extra", number=len(extras))
@@ -66,6 +67,28 @@ def extract(result: Value, score: Value, positions: Sequence[Value]) -> tuple[Mo
             numbers[node.output] = number_of(node.inputs[0])
     last = number_of(result)
     return tuple(steps[: last + 1]), extras
+
+
+def _without_models(result: Value, score: Value) -> Value:
+    """`full_like` and its kin take only a shape and a layout from the score."""
+    new: dict[Value, Value] = {}
+    for node in ancestors([result], stop=lambda value: value.node.serial <= score.node.serial):
+        inputs = tuple(new.get(x, x) for x in node.inputs)
+        if node.op is LAID_OUT_LIKE:
+            new[node.output] = inputs[1]
+        elif any(x in new for x in node.inputs):
+            new.update(zip(node.outputs, Node(node.op, inputs, node.params).outputs, strict=True))
+    return new.get(result, result)
+
+
+def _source(value: Value) -> Value:
+    """The literal, if `value` is filled with one."""
+    while value.op in VIEWS:
+        value = value.node.inputs[0]
+    if value.node.name == "cast" and value.dtype == "float32":
+        number = literal_value(value.node.inputs[0])
+        return value if number is None else literal(float(number), value.dtype)
+    return value
 
 
 def _is_identity(view: Value) -> bool:

@@ -97,6 +97,11 @@ def test_padding_is_never_read(run, rng, band, dtype):
     check(actual, reference(*values(arrays), queries, keys, **BANDS[band])[:4], dtype, tolerance=LIMITS[dtype])
 
 
+def test_lengths_of_an_empty_batch(run, rng):
+    arrays, none = operands(rng, 3, 4, batch=0), array([], "int32")
+    check(run(with_lengths(), *arrays, none, none), reference(*values(arrays))[:4], "float16")
+
+
 def test_lengths_where_every_engine_refuses(run, rng):
     arrays, queries, keys = operands(rng, 9, 12, features=5), [9, 4, 2], [3, 12, 0]
     spoil(arrays, queries, keys)
@@ -220,6 +225,7 @@ MODIFIERS = {
     "a prefix, and a row that sees nothing": lambda f, s, b, h, i, j: f.where(
         ((j <= i) | (j < 10 * b)) & (i != 7), s, -np.inf
     ),
+    "arrays like the score": lambda f, s, b, h, i, j: f.where(i >= j, s + f.ones_like(s), f.full_like(s, -np.inf)),
     "a sine": lambda f, s, b, h, i, j: f.sin(s) * (h + 1),
     "no score": lambda f, s, b, h, i, j: (j - i) * 0.01,
 }
