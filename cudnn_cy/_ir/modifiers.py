@@ -121,5 +121,9 @@ def shifted(modifier: Modifier, axis: int, start: int) -> Modifier:
     )
 
 
+def reads_positions(modifier: Modifier) -> bool:
+    return any(kind == "position" for kind, _, _ in modifier)
+
+
 def count_of_extras(modifier: Modifier) -> int:
     return sum(kind == "extra" for kind, _, _ in modifier)

@@ -9,9 +9,10 @@ from support import interpreter, rules_attention, workload
 from support.cpu import libraries
 from support.on_torch import torch
 from support.project import ROOT, apart, run_python
-from support.running import Array, array, calls_of, check, execute, fetch, interpret, normal, on_the_cpu
+from support.running import Array, array, calls_of, check, execute, fetch, interpret, normal, on_the_cpu, trace
 
 import cudnn_cy as dnn
+from cudnn_cy._compiler import places
 from cudnn_cy._compiler.checking import comparison, sequences, trust
 from cudnn_cy._compiler.context import Context, Strategy
 from cudnn_cy._compiler.cudnn import faults
@@ -20,6 +21,7 @@ from cudnn_cy._compiler.policy import Policy
 from cudnn_cy._compiler.target import Target
 from cudnn_cy._core import host
 from cudnn_cy._ir import attention, leaves
+from cudnn_cy._ir.graph import ancestors
 from cudnn_cy._numerics import comparing
 from cudnn_cy._numerics.graphs import RandomGraph
 
@@ -103,6 +105,29 @@ def test_the_parts_of_attention_that_are_compared_agree_with_the_whole(settings,
         assert len(pairs) == len(node.outputs)
         for pair in pairs:
             np.testing.assert_allclose(*interpreter.evaluate(pair, bound), atol=1e-6)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_scores_that_grow_with_the_positions_leave_the_compared_gradients_finite(monkeypatch, sign):
+    monkeypatch.setattr(comparison, "MOST_POSITIONS", 7)
+    rng = np.random.default_rng(0)
+    arrays = [normal(rng, (2, heads, 20, 8), "float16") for heads in (4, 2, 2)]
+
+    def layer(*xs):
+        return dnn.scaled_dot_product_attention(
+            *xs, enable_gqa=True, score_mod=lambda s, b, h, i, j: s + 50 * sign * (i - j)
+        )
+
+    _, gradients = trace(lambda *xs: dnn.vjp(layer, *xs)[1](1.0), arrays)
+    (node,) = (each for each in ancestors(gradients) if each.op is attention.ATTENTION_BACKWARD)
+    known = {x: leaves.input_array(x.shape, x.dtype) for x in (*node.inputs, *node.outputs)}
+    given = {x: rng.standard_normal(x.shape) for x in known.values()}
+    (found,) = interpreter.evaluate(comparison.statistics_for(node, known), given)
+    place = places.new_place("temporary", (2, 4, 20, 1), "float32")
+    part, content = sequences.last_statistics(place, bytearray(found.astype("float32").tobytes()))
+    given[known[node.inputs[-2]]].ravel()[part.offset :] = np.frombuffer(content, "float32")
+    for wanted in interpreter.evaluate([y for _, y in comparison.pairs_of([node], known)], given):
+        assert 0.1 < np.abs(wanted).max() < 100
 
 
 def every_option(q, k, v, lengths, slopes, table=None):

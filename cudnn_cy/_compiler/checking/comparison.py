@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from cudnn_cy._compiler.passes import costs
 from cudnn_cy._compiler.primitives import SPECIAL_MATMULS
 from cudnn_cy._core import dtypes
-from cudnn_cy._ir import attention, linear, views
+from cudnn_cy._ir import attention, linear, modifiers, views
 from cudnn_cy._ir.attention import Operands
 from cudnn_cy._ir.graph import Node, Value
 from cudnn_cy._ir.pointwise import cast, pointwise, where
@@ -79,6 +79,25 @@ def _of_attention(node: Node, known: Mapping[Value, Value]) -> Pairs:
         defined[1:3] = attention.defined(*by_key, node.op)[1:3]
     triples = zip(defined, actual, expected, strict=False)
     return [(attention.only(at, found), attention.only(at, wanted)) for at, found, wanted in triples if found]
+
+
+def statistics_for(node: Node, known: Mapping[Value, Value]) -> list[Value]:
+    """For a gradient whose scores may grow with the positions, a log-sum-exp that keeps the compared weights finite.
+
+    It is of the last sample's last group of heads. Other steps need none.
+    """
+    if node.op is not attention.ATTENTION_BACKWARD or not modifiers.reads_positions(node.params["settings"].modifier):
+        return []
+    settings = node.params["settings"]
+    x = Operands.of([known[x] for x in node.inputs], settings)
+    batch, heads, queries, keys = x.scores_shape
+    for axis, (whole, size) in enumerate([(batch, 1), (heads, x.group)]):
+        x, settings = attention.part(x, settings, axis, whole - size, size)
+    start = max(queries - MOST_POSITIONS, 0)
+    parts = [attention.part(x, settings, 2, start, queries - start)]
+    if start:
+        parts.insert(0, attention.part(*attention.part(x, settings, 3, 0, min(keys, MOST_POSITIONS)), 2, 0, start))
+    return [views.arrange(views.cat([attention.log_sum_exp(*each) for each in parts], 2), range(4))]
 
 
 def figures_of(actual: Value, expected: Value) -> list[Value]:

@@ -40,8 +40,15 @@ def contents(node: Node, places: Mapping[Value, Place]) -> Iterator[tuple[Place,
             yield padding, b"\xff" * (padding.size * dtypes.itemsize(place.dtype))
 
 
+def last_statistics(place: Place, content: bytearray) -> tuple[Place, bytes]:
+    """What to write for the log-sum-exp of the last heads, which `content` holds in row-major order."""
+    batch, heads, queries, _ = place.shape
+    values = np.frombuffer(content, place.dtype).reshape(1, -1, queries, 1)
+    return _stored(place.slice((batch - 1, heads - values.shape[1], 0, 0), values.shape, (1,) * 4), values)
+
+
 def _stored(place: Place, values: NDArray[Any]) -> tuple[Place, bytes]:
-    memory = np.zeros(place.span, np.int32)
+    memory = np.zeros(place.span, place.dtype)
     strides = [stride * memory.itemsize for stride in place.strides]
-    np.ndarray(place.shape, np.int32, memory, 0, strides)[...] = values.reshape(place.shape)
+    np.ndarray(place.shape, place.dtype, memory, 0, strides)[...] = values.reshape(place.shape)
     return place, memory.tobytes()

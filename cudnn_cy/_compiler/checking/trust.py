@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -27,7 +27,7 @@ from cudnn_cy._compiler.places import Buffer, Place, rounded
 from cudnn_cy._compiler.policy import Policy
 from cudnn_cy._core import dtypes, host
 from cudnn_cy._core.shapes import reach_back
-from cudnn_cy._ir import attention, leaves, views
+from cudnn_cy._ir import attention, leaves, modifiers, views
 from cudnn_cy._ir.graph import Node, Program, Value
 from cudnn_cy._runtime import exhaustion, steps
 from cudnn_cy._runtime.building import Allocation, Workshop
@@ -114,7 +114,8 @@ class Trial:
                 number = place.buffer.data if place.buffer.kind == "literal" else SCALAR
                 known[value] = views.full(value.shape, number, value.dtype)
         pairs = comparison.pairs_of(self.call.nodes, known)
-        program = Program(inputs, tuple(figure for pair in pairs for figure in comparison.figures_of(*pair)))
+        figures = [figure for pair in pairs for figure in comparison.figures_of(*pair)]
+        program = Program(inputs, (*figures, *comparison.statistics_for(self.call.nodes[0], known)))
         layouts = [planning.Layout(place.strides, place.alignment) for place in self.arrays.values()]
         policy = Policy(allow_tf32=self.context.policy.allow_tf32 and len(self.call.nodes) > 1)
         # An engine that is faulty elsewhere may be so here, and two faulty routes could agree.
@@ -159,7 +160,7 @@ class Trial:
         x = attention.Operands.of(node.inputs, node.params["settings"])
         # A slope that multiplies the distance of two positions must leave the scores near that log-sum-exp.
         slopes = {each: Data(2 / max(x.scores_shape[2:])) for each in x.extras if each.shape[2:] == (1, 1)}
-        has_positions = any(kind == "position" for kind, _, _ in node.params["settings"].modifier)
+        has_positions = modifiers.reads_positions(node.params["settings"].modifier)
         yield {q: Data(unit), k: Data(unit), statistics: Data(0.25, total), **(slopes if has_positions else {})}
         buffers = {self.arrays[x].buffer for x in (q, k) if x in self.arrays}
         if len(buffers) == 2 and 2.0**-10 < scale < 2 and not node.params["settings"].modifier:
@@ -171,13 +172,14 @@ class Trial:
             return None
         (program, planned, sizes), target, rounds = self._comparison, self.context.target, list(self._rounds())
         assert target.device is not None
-        calls, linker = [*self.call.copies, self.call], link.Linker(program, planned)
-        width = _SLOT * len(program.outputs)
+        node, calls, linker = self.call.nodes[0], [*self.call.copies, self.call], link.Linker(program, planned)
+        count = comparison.FIGURES * len(sizes)
+        width, statistics = _SLOT * count, [4 * y.size for y in program.outputs[count:]]  # in bytes
         places = [
             *self.arrays.values(),
             *(x for call in calls for x in (*call.reads, *call.writes, call.workspace) if x),
         ]
-        scratch = _Scratch(places, rounded(linker.arena) + width * len(rounds), workshop)
+        scratch = _Scratch(places, rounded(linker.arena) + width * len(rounds) + sum(statistics), workshop)
         step = Executable(target.device, [call.link(scratch.locate, target) for call in calls], 0, 0, 1)
         compare = linker.executable(target, workshop, 0, None, arena=scratch.spare)
         figures, addresses = scratch.spare + rounded(linker.arena), [*map(scratch.address, self.arrays.values())]
@@ -186,15 +188,19 @@ class Trial:
                 scratch.fill(
                     {self.arrays[x].buffer: data for x, data in special.items() if x in self.arrays}, self.call.writes
                 )
-                for place, content in sequences.contents(self.call.nodes[0], self.arrays):
-                    workshop.upload(scratch.address(place), content)
+                scratch.write(sequences.contents(node, self.arrays))
+                start, end = figures + number * width, figures + len(rounds) * width
+                arrays = [*addresses, *range(start, start + width, _SLOT), *[end] * len(statistics)]
+                for size in statistics:  # the comparison makes them, so it runs before the step too
+                    compare.run(arrays, (), workshop.stream)
+                    made = sequences.last_statistics(self.arrays[node.inputs[-2]], workshop.download(end, size))
+                    scratch.write([made, *sequences.contents(node, self.arrays)])
                 try:
                     step.run([], [SCALAR], workshop.stream)
                 except b.CudnnError as error:
                     exhaustion.check(error, target.device)
                     return f"it does not launch: {error}"
-                start = figures + number * width
-                compare.run([*addresses, *range(start, start + width, _SLOT)], (), workshop.stream)
+                compare.run(arrays, (), workshop.stream)
             found = np.frombuffer(workshop.download(figures, width * len(rounds)), np.float32)[:: _SLOT // 4]
         finally:
             workshop.finish()  # before the scratch memory goes
@@ -254,6 +260,10 @@ class _Scratch:
             return link.locate_scalar(0, place.dtype)
         self._numbers.append(link.literal_storage(place))
         return steps.BASE_ABSOLUTE, self._numbers[-1].ctypes.data
+
+    def write(self, contents: Iterable[tuple[Place, bytes]]) -> None:
+        for place, content in contents:
+            self.workshop.upload(self.address(place), content)
 
     def fill(self, special: dict[Buffer, Data], written: Sequence[Place]) -> None:
         """Results start as bytes that are NaN in a float, so that an element that is left out shows."""
