@@ -8,6 +8,7 @@ from support import interpreter, running
 from support.running import array, check, fetch
 
 import cudnn_cy as dnn
+from cudnn_cy._compiler.tuning.engines import can_be_timed
 from cudnn_cy._ir import attention as ir
 
 attention = dnn.scaled_dot_product_attention
@@ -336,6 +337,16 @@ def test_decoding_does_not_copy_the_cache():
     pool, indices = dnn.Spec((2048, 8, 64, 128), "bfloat16"), (dnn.Spec(shape, "int32") for shape in ((32, 64), (32,)))
     plan = dnn.fuse(decode).compile(dnn.Spec((32, 32, 1, 128), "bfloat16"), pool, pool, *indices, target="h100")
     assert plan.memory < 16 << 20
+
+
+@pytest.mark.planning
+@pytest.mark.since("9.14")
+def test_autotune_does_not_race_engines_on_empty_sequences(rng):
+    def both(q, k, v, keys):
+        return [attention(q, k, v, enable_gqa=True, key_lengths=lengths) for lengths in (None, keys)]
+
+    calls = running.calls_of(both, [*operands(rng)[:3], array([1, 2, 3], "int32")])
+    assert [can_be_timed(call) for call in calls if call.kind == "backend"] == [True, False]
 
 
 @pytest.mark.planning

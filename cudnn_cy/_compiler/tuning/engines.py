@@ -13,6 +13,7 @@ from cudnn_cy._compiler.calls import Call
 from cudnn_cy._compiler.cublas import MatmulCall
 from cudnn_cy._compiler.cudnn.calls import BackendCall
 from cudnn_cy._compiler.cudnn.engines import Built, Candidate
+from cudnn_cy._compiler.primitives import ATTENTIONS
 from cudnn_cy._compiler.target import Target
 from cudnn_cy._compiler.tuning import timing
 from cudnn_cy._compiler.tuning.timing import Progress, Scratch
@@ -26,7 +27,7 @@ def tune(calls: Sequence[Call], target: Target, workshop: Workshop, progress: Pr
     assert target.device is not None
     pending: dict[object, BackendCall | MatmulCall] = {}
     for call in calls:
-        if isinstance(call, BackendCall | MatmulCall) and not call.is_setup:
+        if isinstance(call, BackendCall | MatmulCall) and not call.is_setup and can_be_timed(call):
             choice = call.choice if isinstance(call, BackendCall) else call.algorithms
             pending |= {choice: call} if choice and not choice.is_tuned else {}
     for number, call in enumerate(pending.values(), 1):
@@ -35,6 +36,11 @@ def tune(calls: Sequence[Call], target: Target, workshop: Workshop, progress: Pr
             _tune_engines(call, target.device, workshop)
         else:
             _tune_algorithms(call, target.device, workshop)
+
+
+def can_be_timed(call: Call) -> bool:
+    """The work of attention depends on its lengths, which are 0 in the scratch arrays."""
+    return not any(node.op in ATTENTIONS and node.params["settings"].has_lengths for node in call.nodes)
 
 
 def _tune_engines(call: BackendCall, device: int, workshop: Workshop) -> None:
