@@ -1,5 +1,7 @@
 """The names that the package exports."""
 
+from importlib import import_module
+
 from cudnn_cy._api.array import DeviceArray, asarray, empty
 from cudnn_cy._api.fuse import fuse
 from cudnn_cy._api.grad import grad, value_and_grad
@@ -10,7 +12,7 @@ from cudnn_cy._api.tensor import Tensor
 from cudnn_cy._compiler.report import Step
 from cudnn_cy._compiler.target import describe_gpu
 from cudnn_cy._core.errors import DriverError, LibraryError, NoDeviceError, VerificationError
-from cudnn_cy._core.pickling import rebuild
+from cudnn_cy._core.pickling import rebuild, rebuilds
 from cudnn_cy._ops import exports as _operations
 from cudnn_cy._ops.exports import *  # noqa: F403
 from cudnn_cy._ops.ordering import Sorted
@@ -31,3 +33,6 @@ __all__ += _errors.__all__
 for _function in (asarray, constant, describe_gpu, empty, fuse, grad, manual_seed, options, value_and_grad, vjp):
     _function.__module__ = "cudnn_cy"  # as pickle is to name them
 Sorted.__module__ = "cudnn_cy"
+
+# Its module is imported only when such a pickle is loaded.
+rebuilds("converted layer")(lambda description: import_module("cudnn_cy.interop.torch._converted").rebuilt(description))

@@ -150,7 +150,8 @@ def _describe(name, value, inherited):
 
 def _unimported(module):
     """The functions of a module that imports a framework, from its source."""
-    tree = ast.parse((PACKAGE / module.replace(".", "/")).with_suffix(".py").read_text())
+    files = sorted((PACKAGE / module.replace(".", "/")).glob("*.py"))  # __init__.py first
+    tree = ast.parse("".join(file.read_text() for file in files))
     assignments = (node for node in tree.body if isinstance(node, ast.Assign))
     names = next(ast.literal_eval(node.value) for node in assignments if ast.unparse(node.targets[0]) == "__all__")
     found = dict.fromkeys(names, "exists")

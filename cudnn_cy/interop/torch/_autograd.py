@@ -16,8 +16,6 @@ from cudnn_cy._tracing.dispatch import Method
 from cudnn_cy._tracing.functions import Arguments, Keywords, TracedFunction
 from cudnn_cy._tracing.vjp import forward_pass
 
-__all__ = ["autograd"]
-
 
 @dataclasses.dataclass(frozen=True)
 class _Slot:

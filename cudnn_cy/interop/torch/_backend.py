@@ -1,0 +1,98 @@
+"""`torch.compile(model, backend="cudnn_cy")`."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+from cudnn_cy._tracing.options import checked
+from cudnn_cy.interop.torch._assembly import assemble
+from cudnn_cy.interop.torch._numbers import move_numbers
+from cudnn_cy.interop.torch._partition import STORE, partition
+from cudnn_cy.interop.torch._translation import decompositions, value_of
+from cudnn_cy.interop.torch._wholes import kept_whole
+
+DEVICE_TYPE = "cuda"
+_MODES: dict[str | None, dict[str, Any]] = {
+    None: {},
+    "default": {},
+    "reduce-overhead": {"cudagraphs": True},
+    "max-autotune": {"cudagraphs": True, "autotune": True},
+    "max-autotune-no-cudagraphs": {"autotune": True},
+}
+_FLAGS = ("freeze", "cudagraphs")
+_logger = logging.getLogger("cudnn_cy.torch")
+
+
+class _Compiler:
+    """Of the ATen graphs that come from one of Dynamo's."""
+
+    def __init__(self, options: dict[str, Any], freeze: bool, cudagraphs: bool) -> None:
+        self._options, self._freeze, self._recorder = options, freeze, None
+        if cudagraphs:
+            from cudnn_cy.interop.torch._cudagraphs import Recorder  # which imports much of Inductor
+
+            self._recorder = Recorder()
+
+    def compile(self, kind: str, module: Any, examples: Sequence[Any]) -> Callable[[list[Any]], Any]:
+        move_numbers(module.graph, DEVICE_TYPE)
+        parts = partition(module.graph, DEVICE_TYPE)
+        if parts.device is None:
+            _logger.warning("The %s graph runs in PyTorch: it has no tensor on a GPU.", kind)
+        for operator, reason in parts.fallbacks.items() if parts.device else ():
+            _logger.warning("%s runs in PyTorch: %s", operator, reason)
+        inputs = [node for node in module.graph.nodes if node.op == "placeholder"]
+        visible, frozen = None, set()
+        if kind == "backward":
+            static = [index for index, node in enumerate(inputs) if not node.name.startswith("tangents")]
+        else:
+            metadata = torch._guards.TracingContext.get().fw_metadata
+            static = list(metadata.static_input_indices)
+            visible = metadata.num_forward if kind == "forward" else None
+        if self._freeze and kind == "inference":
+            written = {node.args[0] for node in module.graph.nodes if node.target is STORE}
+            frozen = {node for node in (inputs[index] for index in static) if _is_weight(node)} - written
+        assembled = assemble(
+            module, parts, kind, self._options, visible=visible, is_backward=kind == "backward", frozen=frozen
+        )
+        run = self._recorder.wrap(assembled.forward, module, kind, static) if self._recorder else assembled.forward
+
+        def boxed(args: list[Any]) -> Any:
+            return run(args)
+
+        boxed._boxed_call = True  # type: ignore[attr-defined]
+        return boxed
+
+
+def _is_weight(node: Any) -> bool:
+    return isinstance(value_of(node), torch.Tensor) and bool(value_of(node).is_floating_point())
+
+
+def backend(
+    module: Any, examples: Sequence[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
+) -> Any:
+    """What PyTorch finds under the name "cudnn_cy". `options` are those of `fuse`, "freeze" and "cudagraphs"."""
+    if mode not in _MODES:
+        raise ValueError(f"torch.compile: cudnn_cy has no mode {mode!r}. It has {', '.join(filter(None, _MODES))}.")
+    given = _MODES[mode] | dict(options or {})
+    flags = {name: given.pop(name, False) for name in _FLAGS}
+    for name, flag in flags.items():
+        if not isinstance(flag, bool):
+            raise TypeError(f"torch.compile: {name} must be bool, not {flag!r}.")
+    compiler = _Compiler(checked("torch.compile", given, _FLAGS), **flags)
+    trace = aot_autograd(
+        fw_compiler=functools.partial(compiler.compile, "forward"),
+        bw_compiler=functools.partial(compiler.compile, "backward"),
+        inference_compiler=functools.partial(compiler.compile, "inference"),
+        decompositions=decompositions(),
+        partition_fn=min_cut_rematerialization_partition,
+        keep_inference_input_mutations=True,
+    )
+    with kept_whole(DEVICE_TYPE):
+        return trace(module, examples)

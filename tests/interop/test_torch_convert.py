@@ -1,0 +1,155 @@
+"""interop.torch.convert."""
+
+import copy
+import pickle
+
+import numpy as np
+import pytest
+from support.project import run_python
+
+import cudnn_cy as dnn
+
+torch = pytest.importorskip("torch")
+
+from support import torch_backend, torch_models  # noqa: E402
+from support.torch_backend import Lambda, assert_close, randn, tensors_of  # noqa: E402
+
+from cudnn_cy._tracing import nests  # noqa: E402
+from cudnn_cy._tracing.dispatch import Ref  # noqa: E402
+
+nn, convert = torch.nn, dnn.interop.torch.convert
+
+
+def host(array):
+    return array if isinstance(array, np.ndarray) else array.numpy()
+
+
+def interpret(function, *inputs):
+    """The results of a layer, or of a function that calls one, as PyTorch's tensors. It updates the layer's arrays."""
+    arrays = [x.numpy() for x in inputs]
+    recording = dnn.fuse(lambda *xs: function(*xs))._record(tuple(arrays), {})
+    outputs, _, stores = torch_backend.interpreted(recording, [*arrays, *map(host, recording.closed)], [])
+    for (slot, _), values in zip(recording.program.stores, stores, strict=True):
+        if isinstance(target := [*arrays, *recording.closed][slot], np.ndarray):
+            target[...] = values
+        else:
+            dnn.clone(values, out=target)
+    made = [
+        torch.tensor(y).to(getattr(torch, v.dtype)) for y, v in zip(outputs, recording.program.outputs, strict=True)
+    ]
+    count = len(recording.program.inputs)
+    return nests.map_leaves(lambda x: made[x.index - count] if isinstance(x, Ref) else x, recording.result)
+
+
+def network():
+    return nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(True), nn.Flatten(), nn.Linear(16, 2)).double()
+
+
+@pytest.mark.planning
+@pytest.mark.parametrize("name", torch_models.chosen("bert"))
+def test_models_keep_their_keys_and_take_any_batch(name):
+    model, inputs = torch_models.build(name)
+    layer = pickle.loads(pickle.dumps(convert(model.eval(), *inputs(1))))
+    assert layer.state_dict().keys() == model.state_dict().keys()
+    assert len(layer.parameters()) == len(list(model.parameters()))
+    for batch in (inputs(1), inputs(3)):
+        assert_close(tensors_of(interpret(layer, *batch)), tensors_of(model(*batch)), 2e-5)
+    assert layer.compile(*(dnn.Spec(x.shape, x.dtype) for x in inputs(4)), target="h100").steps
+
+
+def test_training_has_gradients_and_updates_the_buffers():
+    model, x, dy = network(), randn(3, 3, 4, 4), randn(3, 2)
+    layer = convert(model, randn(2, 3, 4, 4))
+    _, gradients = interpret(lambda x, dy: layer.vjp(x)[1](dy), x, dy)
+    model(x).backward(dy)
+    assert_close(gradients, {name: weight.grad for name, weight in model.named_parameters()}, floor=1)
+    assert_close({key: torch.tensor(host(x)) for key, x in layer.state_dict().items()}, dict(model.state_dict()))
+
+
+def test_it_loads_a_state_dict_freezes_and_copies():
+    model, other, x = network().eval(), network().eval(), randn(2, 3, 4, 4)
+    layer = convert(model, x)
+    frozen, twin = layer.freeze(), copy.deepcopy(layer)
+    layer.load_state_dict(other.state_dict())
+    assert_close([interpret(each, x) for each in (layer, frozen, twin)], [other(x), model(x), model(x)])
+
+
+@pytest.mark.planning
+def test_it_loads_without_pytorch(tmp_path):
+    (tmp_path / "layer.pickle").write_bytes(pickle.dumps(convert(network().eval(), randn(2, 3, 4, 4))))
+    code = """if True:
+        import pickle, sys
+        sys.modules["torch"] = None
+        layer = pickle.load(open("layer.pickle", "rb"))
+        del sys.modules["torch"]
+        import cudnn_cy as dnn
+        plan = layer.compile(dnn.Spec((7, 3, 4, 4), "float64"), target="h100")
+        print(plan.outputs[0].shape, "torch" in sys.modules)
+    """
+    assert run_python(code, cwd=tmp_path).endswith("(7, 2) False")
+
+
+def test_a_missing_operator_is_named_with_its_module():
+    model = nn.Sequential(nn.ReLU(), nn.Sequential(Lambda(torch.lgamma)))
+    with pytest.raises(dnn.NotSupportedError, match=r"convert: 1\.0 \(Lambda\) uses aten\.lgamma"):
+        convert(model, randn(2, 3))
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: x + 1 if x.shape[0] % 2 else x * 2, r"must have the shape \(4, 3\), not \(9, 3\)"),
+        (lambda x: x + 1 if x.shape[0] > 5 else x * 2, r"one batch size, from 1 to 5, not \[9\]"),
+        (lambda x: x.reshape(12), r"must have the shape \(4, 3\)"),
+    ],
+)
+def test_a_batch_that_the_module_would_treat_otherwise_is_refused(function, message):
+    layer, x = convert(Lambda(function), randn(4, 3)), randn(4, 3)
+    assert_close(interpret(layer, x), function(x))
+    with pytest.raises(ValueError, match=message):
+        interpret(layer, randn(9, 3))
+
+
+def test_other_arguments_are_those_of_the_examples():
+    class Scaled(nn.Module):
+        def forward(self, x, *, factor, extra):
+            return {"y": x * factor + extra[0], "none": None}
+
+    x = randn(2, 3)
+    layer = convert(Scaled(), x, factor=2.5, extra=[x])
+    assert_close([interpret(lambda a, b: layer(a, extra=[b], factor=2.5), x, -x)["y"]], [x * 1.5])
+    with pytest.raises(ValueError, match=r"converted for the argument 2\.5, not 3\.0"):
+        layer(x.numpy(), factor=3.0, extra=[x.numpy()])
+
+
+def test_misuse_is_named():
+    layer, x = convert(network().eval(), randn(2, 3, 4, 4)), np.zeros((2, 3, 4, 4))
+    for call, error, message in [
+        (lambda: convert(torch.relu, randn(2)), TypeError, r"expected a torch\.nn\.Module"),
+        (lambda: convert(network()), TypeError, "give an example"),
+        (lambda: convert(network(), x), TypeError, "must be a PyTorch tensor, not ndarray"),
+        (lambda: layer(x, x), TypeError, "1 by position"),
+        (lambda: layer(x.astype("float32")), TypeError, "must be an array of float64"),
+        (lambda: layer(x[..., :3]), ValueError, r"shape \(batch, 3, 4, 4\)"),
+        (lambda: copy.deepcopy(layer).train()(x), ValueError, "converted in eval mode"),
+        (lambda: copy.deepcopy(layer).to("float32")(x), TypeError, "was converted as float64"),
+    ]:
+        with pytest.raises(error, match=message):
+            call()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "device"), [("vit", "cuda"), ("gru", "cuda"), ("lstm", "cpu")])
+def test_it_runs_on_numpy(name, device):
+    model, inputs = torch_models.build(name)
+    batch = inputs(3)
+    expected = tensors_of(model.eval()(*batch))
+    layer = pickle.loads(pickle.dumps(convert(model.to(device), *(x.to(device) for x in inputs(2)))))
+    assert_close(list(map(torch.tensor, nests.leaves(layer(*(x.numpy() for x in batch))))), expected, 2e-5)
+
+
+@pytest.mark.gpu
+def test_it_runs_on_cupy():
+    cupy, model, x = pytest.importorskip("cupy"), network().eval(), randn(5, 3, 4, 4)
+    y = convert(model, x[:2]).freeze()(cupy.asarray(x.numpy()))
+    assert_close(torch.tensor(y.get()), model(x))
