@@ -148,6 +148,7 @@ def test_a_graph_may_have_no_tensor_for_an_input(bench):
 def test_numbers_on_the_host_join_the_graph(bench):
     model = Lambda(lambda x: torch.where(x > 0, x * torch.tensor(3.0, dtype=x.dtype), torch.tensor(-2.0)))
     assert_like_eager(bench, model, (randn(4, 3),))
+    assert all(x.ndim for _, args in bench.calls for x in args)
 
 
 def test_a_cuda_graph_has_no_fallback():
@@ -211,6 +212,16 @@ def test_autocast(bench):
     wrapped = Lambda(lambda layers, x: layers[0](x), model).float()
     wrapped.function = torch.autocast(bench.device, torch.bfloat16)(wrapped.function)
     assert_like_eager(bench, wrapped, (randn(2, 16, 32).float(),), tolerance=0.05)
+
+
+def test_autocast_reaches_into_whole_operators(bench):
+    @torch.autocast(bench.device, torch.bfloat16)
+    def function(x):
+        y = x @ x
+        labels = torch.zeros(2, 8, 8, dtype=torch.int64, device=x.device)
+        return F.cross_entropy(y, labels), F.interpolate(y, scale_factor=2.0), F.adaptive_avg_pool3d(y[None], 2)
+
+    assert_like_eager(bench, Lambda(function), (randn(2, 4, 8, 8).float(),), tolerance=0.05)
 
 
 @pytest.mark.planning

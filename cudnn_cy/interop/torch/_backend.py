@@ -41,7 +41,8 @@ class _Compiler:
             self._recorder = Recorder()
 
     def compile(self, kind: str, module: Any, examples: Sequence[Any]) -> Callable[[list[Any]], Any]:
-        move_numbers(module.graph, DEVICE_TYPE)
+        if kind == "inference":
+            move_numbers(module.graph, DEVICE_TYPE)
         parts = partition(module.graph, DEVICE_TYPE)
         if parts.device is None:
             _logger.warning("The %s graph runs in PyTorch: it has no tensor on a GPU.", kind)
@@ -70,6 +71,13 @@ class _Compiler:
         return boxed
 
 
+def _divide(joint: Any, *args: Any, **kwargs: Any) -> Any:
+    """Into the forward and the backward graph. Numbers move first, or the second would get them as inputs."""
+    move_numbers(joint.graph, DEVICE_TYPE)
+    joint.recompile()
+    return min_cut_rematerialization_partition(joint, *args, **kwargs)
+
+
 def _is_weight(node: Any) -> bool:
     return isinstance(value_of(node), torch.Tensor) and bool(value_of(node).is_floating_point())
 
@@ -91,7 +99,7 @@ def backend(
         bw_compiler=functools.partial(compiler.compile, "backward"),
         inference_compiler=functools.partial(compiler.compile, "inference"),
         decompositions=decompositions(),
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=_divide,
         keep_inference_input_mutations=True,
     )
     with kept_whole(DEVICE_TYPE):

@@ -43,6 +43,8 @@ def move_numbers(graph: Any, device_type: str) -> None:
                 with graph.inserting_before(user), results[0].fake_mode:
                     moved = graph.call_function(torch.ops.aten.full.default, ([], numbers[node]), placement)
                     moved.meta["val"] = torch.empty((), **placement)
+                if "partitioner_tag" in user.meta:  # whether it belongs to the forward or the backward pass
+                    moved.meta["partitioner_tag"] = user.meta["partitioner_tag"]
                 user.replace_input_with(node, moved)
         if not node.users:
             graph.erase_node(node)

@@ -14,6 +14,7 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
 from cudnn_cy._api.fuse import fuse
 from cudnn_cy._tracing import nests
@@ -155,9 +156,26 @@ def _layer_by_layer(name: str, x: Any, hx: Any, weights: list[Any], *settings: A
     return x, *map(torch.cat, zip(*finals, strict=True))
 
 
+def _autocast(name: str, args: list[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments in the dtype that autocast would give the result, by acting on the operator's parts."""
+    x = args[0]
+    if not torch.is_autocast_enabled(x.device.type) or x.dtype == torch.float64:
+        return args
+    if name in RECURRENTS:
+        dtype = torch.get_autocast_dtype(x.device.type)
+    else:
+        with disable_proxy_modes_tracing(), torch.no_grad(), _taking(None):
+            dtype = operator_of(name)(*args, **kwargs).dtype
+        if dtype == x.dtype:
+            return args
+    return list(nests.map_leaves(lambda y: y.to(dtype) if torch.is_tensor(y) and y.is_floating_point() else y, args))
+
+
 def _replacement(name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
     if name == "batch_norm.default" and args[5]:  # it overwrites the running statistics, which ATen's own can express
         return torch.native_batch_norm(*args[:8])[0]
+    if name in (*_POOLS, *_LINEAR, *RECURRENTS, "cross_entropy_loss.default"):
+        args = _autocast(name, args, kwargs)
     if name in RECURRENTS and args[4] > 1 and args[5] and args[6]:
         return _layer_by_layer(name, *args)
     if name != _ATTENTION or not args[4]:
