@@ -20,6 +20,9 @@ NAMES = sorted(CALLS)
 WITHOUT_OPERANDS = {"arange", "full", "ones", "zeros", "rand", "rand_like", "randn", "randn_like"}
 # An infinite target has no meaning, and PyTorch lacks the others in float64. Each has tests of its own.
 APART = {"binary_cross_entropy", "binary_cross_entropy_with_logits", "dequantize", "grouped_mm", "varlen_attn"}
+# These take or give positions; tests/ops/test_indexing.py and test_ordering.py have them, and cumsum.
+APART |= {"embedding", "gather", "scatter", "scatter_add", "index_select", "index_add", "index_copy"}
+APART |= {"cumsum", "sort", "argsort", "topk", "multinomial"}
 # These have many engines and routes.
 VARIED = {name for name in NAMES if name.startswith("conv") or name.endswith(("_norm", "attention"))}
 VARIED = (VARIED | {"linear", "matmul"}) - {"conv_backward_bias", "local_response_norm", "vector_norm"}
