@@ -18,6 +18,7 @@ def elementwise(x, y):
         lambda x: (x.abs() * 1e-12).log1p(),
         lambda x: x.abs().log1p(),
     ]
+    unary += [torch.exp2, torch.round, lambda x: ((x * 4).floor() / 2).round()]
     binary = [torch.maximum, torch.atan2, torch.remainder, torch.div, torch.rsub, torch.lt]
     others = (
         x.abs() ** y,
@@ -55,6 +56,7 @@ def images(x, y):
     found += [F.pad(x, (1, 2, 0, 1), mode) for mode in ("constant", "reflect", "replicate", "circular")]
     w = y[:, :, :3, :3]
     found += [F.conv_transpose2d(x[:, :2], w, y[0, :, 0, 0], 2, 1, 1), F.conv1d(x[0], y[:, :3, 0, :2], groups=2)]
+    found += [F.grid_sample(x, y[..., :2].tanh(), align_corners=False)]
     return found, F.conv2d(x, w, padding="same", dilation=2), F.max_pool2d(x, 2, return_indices=True)
 
 
@@ -62,6 +64,7 @@ def norms(x, y):
     w, b, last = y[0, :, 0, 0], y[1, :, 0, 0], y[0, 0, 0]
     found = [F.layer_norm(x, (6,), last, last), F.layer_norm(x, (6, 6)), F.rms_norm(x, (6,), last, 1e-5)]
     found += [F.group_norm(x, 2, w, b).relu_(), F.instance_norm(x), F.instance_norm(x, weight=w, bias=b)]
+    found += [torch._weight_norm(x, y[:, :1, :1, :1], 0)]
     return found, F.batch_norm(x, None, None, training=True), F.normalize(x), F.local_response_norm(x, 2)
 
 
@@ -85,7 +88,8 @@ def test_saved_statistics_on_the_gpu(on_gpu, function):
 
 
 def test_recurrent_layers(bench):
-    layers = nn.LSTM(4, 6, 2, proj_size=3, bias=False), nn.RNN(4, 5, nonlinearity="relu"), nn.GRU(4, 3, 2, dropout=1.0)
+    p = float(bench.device == "cpu")  # the one mask that both sides share, but cuDNN would divide by 1 - p
+    layers = nn.LSTM(4, 6, 2, proj_size=3, bias=False), nn.RNN(4, 5, nonlinearity="relu"), nn.GRU(4, 3, 2, dropout=p)
     model = Lambda(lambda layers, x: [layer(x) for layer in layers], *layers)
     assert_like_eager(bench, model, (randn(3, 2, 4),))
 

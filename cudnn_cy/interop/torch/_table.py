@@ -151,6 +151,15 @@ _add(
 # Elementwise
 
 
+def _round(x: Any) -> Any:
+    """Ties go to the even neighbour."""
+    if not dtypes.is_floating(x.dtype):
+        return x
+    below = dnn.floor(_wide(x))
+    rest = x - below
+    return dnn.where((rest > 0.5) | ((rest == 0.5) & (below % 2 == 1)), below + 1, below)
+
+
 def _log1p(x: Any) -> Any:
     """The quotient makes up for the rounding of 1 + x. So far from 0 that it might overflow, none is needed."""
     x = _wide(x)
@@ -181,6 +190,8 @@ _add(
         **_namesakes("gelu_backward silu_backward softplus_backward"),
         "add.Scalar": lambda x, other, alpha: dnn.add(x, other, alpha=alpha),
         "sub.Scalar": lambda x, other, alpha: dnn.sub(x, other, alpha=alpha),
+        "round": _round,
+        "exp2": lambda x: dnn.pow(2.0, x),
         "log1p": _log1p,
         "expm1": _expm1,
         "rsub.Tensor|Scalar": lambda x, other, alpha=1: dnn.sub(other, x, alpha=alpha),
@@ -368,6 +379,12 @@ def _batch_norm_backward(dy: Any, x: Any, weight: Any, *args: Any) -> list[Any]:
     )
 
 
+def _weight_norm(v: Any, g: Any, dim: int) -> tuple[Any, Any]:
+    others = [axis for axis in range(v.ndim) if axis != dim % v.ndim]
+    norms = dnn.vector_norm(_wide(v), 2, others, True) if others else abs(_wide(v))
+    return v * (g.reshape(norms.shape) / norms), norms.reshape(g.shape)
+
+
 def _instance_norm(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, *settings: Any) -> Any:
     return dnn.instance_norm(x, mean, variance, weight, bias, *settings[:3])
 
@@ -385,6 +402,10 @@ _add(
         "layer_norm": lambda *args: dnn.layer_norm(*args[:5]),
         "group_norm": lambda *args: dnn.group_norm(*args[:5]),
         "rms_norm": dnn.rms_norm,
+        "_weight_norm_interface": _weight_norm,
+        "_weight_norm_interface_backward": lambda dy, v, g, norms, dim: pullback(
+            lambda v, g: _weight_norm(v, g, dim)[0], [v, g], [dy]
+        ),
     }
 )
 
@@ -399,7 +420,15 @@ def _pool(name: str, rank: int, x: Any, size: Any, stride: Any, padding: Any, *o
 
 def _resize(mode: str, x: Any, size: Any, *settings: Any) -> Any:
     *corners, scales = settings
-    return dnn.interpolate(x, size, scales, mode, *corners)
+    y = dnn.interpolate(x, size, scales, mode, *corners)
+    if any(scale != 1 and a == b for scale, a, b in zip(scales or (), x.shape[2:], y.shape[2:], strict=False)):
+        raise ValueError("a scale factor leaves a length as it is, and PyTorch's result then depends on its kernel")
+    return y
+
+
+def _grid_sample(x: Any, grid: Any, mode: int, padding: int, corners: bool) -> Any:
+    modes, paddings = ("bilinear", "nearest", "bicubic"), ("zeros", "border", "reflection")
+    return dnn.grid_sample(x, grid, modes[mode], paddings[padding], corners)
 
 
 def _padding(mode: str) -> Rule:
@@ -440,6 +469,14 @@ for _rank in (2, 3):
 _add(
     {
         "upsample_bicubic2d.vec": partial(_resize, "bicubic"),
+        "grid_sampler_2d": _grid_sample,
+        "grid_sampler_2d_backward": lambda dy, x, grid, *settings: pullback(
+            lambda x, grid: _grid_sample(x, grid, *settings[:3]), [x, grid], [dy]
+        ),
+        "cudnn_grid_sampler": partial(dnn.grid_sample, align_corners=True),
+        "cudnn_grid_sampler_backward": lambda x, grid, dy: pullback(
+            RULES["cudnn_grid_sampler.default"], [x, grid], [dy]
+        ),
         "constant_pad_nd": lambda x, pad, value: dnn.pad(x, pad, "constant", value),
     }
 )

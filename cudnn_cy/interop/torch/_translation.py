@@ -147,7 +147,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     """PyTorch's own, of the operators that the table lacks."""
     aten = torch.ops.aten
     more = [aten.native_layer_norm, aten.native_group_norm, aten.nll_loss2d_forward, aten.nll_loss2d_backward]
-    more += [aten.cudnn_batch_norm, aten.cudnn_batch_norm_backward, aten.grid_sampler_2d]
+    more += [aten.cudnn_batch_norm, aten.cudnn_batch_norm_backward]
     found = torch._decomp._core_aten_decompositions_post_autograd() | torch._decomp.get_decompositions(more)
     lacking = {op: rule for op, rule in found.items() if name_of(op) not in RULES and "attention" not in name_of(op)}
     return lacking | {aten.native_batch_norm_backward.default: _without_running_statistics}
