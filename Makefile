@@ -54,7 +54,7 @@ test-headers: $(OLDEST_LIBRARY)
 	cd $(COPY) && $(abspath $(BIN))/python -m generator generate --headers $(abspath $(dir $(OLDEST_LIBRARY))../include)
 	cd $(COPY) && CUDNN_CY_CFLAGS=-O0 $(abspath $(BIN))/python setup.py --quiet build_ext --inplace
 	cd $(COPY) && CUDNN_CY_LIBRARY=$(abspath $(OLDEST_LIBRARY)) $(RETEST)
-	cd $(COPY) && $(RETEST) -k "not interpreter" -p support.lent_properties
+	cd $(COPY) && $(RETEST) -k "not interpreter" -p support.releases.lent_properties
 
 # The wheel, in a new environment whose PATH has no compiler.
 test-wheel: wheel
@@ -85,7 +85,7 @@ docs: build
 
 # Records the public names and the cimport ABI, which tests/test_public_names.py then keeps from being lost.
 snapshot: build
-	cd tests && $(abspath $(BIN))/python -m support.public_names
+	cd tests && $(abspath $(BIN))/python -m support.compatibility.public_names
 
 # cython-lint runs pycodestyle, which it looks for on the PATH.
 lint: $(VENV)/.tools

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import reference
-from support.operands import asarray
+from support.fuzzing.operands import asarray
 from support.tolerance import assert_close
 
 import cudnn_cy

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from support import installations
+from support.releases import installations
 
 from cudnn_cy._core import loader
 

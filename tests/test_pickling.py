@@ -7,10 +7,11 @@ from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import pytest
-from support import reference, stored
+from support import reference
+from support.compatibility import stored
+from support.compatibility.stored import IMAGE, graph_of, input_of, interpreted, values
 from support.project import ROOT, run_python
 from support.running import Array, check
-from support.stored import IMAGE, graph_of, input_of, interpreted, values
 
 import cudnn_cy as dnn
 from cudnn_cy import layers

@@ -1,7 +1,7 @@
 """Nothing that programs or compiled extensions rely on is lost. Additions pass; `make snapshot` records them."""
 
 import pytest
-from support import public_names
+from support.compatibility import public_names
 
 from cudnn_cy import bindings as b
 

@@ -1,10 +1,10 @@
 """Any valid graph runs, and agrees with float64."""
 
 import pytest
-from support.epilogues import Epilogue
-from support.random_graphs import ProductGraph, RandomGraph
+from support.calls.searching import seeds
+from support.graphs.epilogues import Epilogue
+from support.graphs.random_graphs import ProductGraph, RandomGraph
 from support.running import execute, interpret, mismatch, plan
-from support.searching import seeds
 
 SEEDS = seeds(300)
 

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from support import workload
+from support.graphs import workload
 from support.project import ROOT, run_python
 from support.running import plan
 
@@ -71,7 +71,7 @@ def test_a_feature_needs_the_library_and_the_bindings():
 
 
 def run_workload(path):
-    command = [sys.executable, "-m", "support.workload"]
+    command = [sys.executable, "-m", "support.graphs.workload"]
     environment = os.environ | {"CUDNN_CY_LIBRARY": path}
     return subprocess.run(command, cwd=ROOT / "tests", env=environment, capture_output=True, text=True, timeout=600)
 

@@ -4,7 +4,7 @@ import inspect
 
 import numpy as np
 import pytest
-from support.backend_fuzz import convolution_graph, h100, heuristics, tensor
+from support.fuzzing.backend_fuzz import convolution_graph, h100, heuristics, tensor
 from support.project import run_python
 
 from cudnn_cy import bindings as b

@@ -6,10 +6,10 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+from support.fuzzing.recipes import Memory, made
+from support.fuzzing.survival import DIRTY
+from support.fuzzing.valid_calls import Style, convolution_descriptor
 from support.project import ROOT, run_python
-from support.recipes import Memory, made
-from support.survival import DIRTY
-from support.valid_calls import Style, convolution_descriptor
 
 from cudnn_cy import bindings as b
 
@@ -68,7 +68,9 @@ def test_each_is_refused():
     code = """
         import functools
         from bindings.test_checks import CASES, STYLE
-        from support import handle_fuzz, survival, valid_calls
+        from support.fuzzing import handle_fuzz
+        from support.fuzzing import survival
+        from support.fuzzing import valid_calls
 
         calls = [(name, valid_calls.valid_call(name, STYLE) | changes) for name, changes, _ in CASES]
         survival.report([functools.partial(handle_fuzz.attempt, *call) for call in calls])

@@ -4,9 +4,9 @@ import json
 import re
 
 import pytest
-from support import backend_fuzz, valid_calls, wrapper_fuzz
+from support.fuzzing import backend_fuzz, valid_calls, wrapper_fuzz
+from support.fuzzing.survival import DIRTY
 from support.project import ROOT, run_python
-from support.survival import DIRTY
 
 from cudnn_cy import bindings as b
 
@@ -14,7 +14,7 @@ GROUPS = 14
 
 
 def search(module, *arguments, **environment):
-    code = f"from support.{module} import fuzz; fuzz(*{arguments})"
+    code = f"from support.fuzzing.{module} import fuzz; fuzz(*{arguments})"
     return json.loads(run_python(code, ROOT / "tests", **environment).splitlines()[-1])
 
 
@@ -52,7 +52,7 @@ def test_damaged_calls_with_a_handle_never_crash(group):
 def test_each_death_is_listed_with_its_note():
     code = """
         import ctypes, time
-        from support.survival import outcomes
+        from support.fuzzing.survival import outcomes
 
         deaths = [lambda: ctypes.string_at(0), lambda: 1 / 0, lambda: time.sleep(60), lambda: "lived"]
         jobs = [lambda note, index=index: note(f"job {index}") or deaths[index]() for index in range(4)]

@@ -7,8 +7,8 @@ import re
 from pathlib import Path
 
 import pytest
+from support.fuzzing.wrapper_fuzz import STUBS
 from support.project import run_python
-from support.wrapper_fuzz import STUBS
 
 import cudnn_cy
 from cudnn_cy import bindings as b

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 from support import reference
+from support.calls.random_calls import FAMILIES, random_call
 from support.project import ROOT
-from support.random_calls import FAMILIES, random_call
 from support.running import check, execute, normal, plan
 
 import cudnn_cy as dnn

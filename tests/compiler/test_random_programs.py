@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
+from support.calls.searching import seeds
 from support.cpu.executor import Executor, layout_of
 from support.cpu.libraries import numbers
-from support.exact_graphs import ExactGraph
+from support.graphs.exact_graphs import ExactGraph
 from support.running import array
-from support.searching import seeds
 
 from cudnn_cy._compiler.context import Strategy
 

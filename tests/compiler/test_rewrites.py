@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support import interpreter
-from support.random_graphs import RandomGraph
+from support.graphs.random_graphs import RandomGraph
 from support.running import trace
 
 from cudnn_cy._compiler import places

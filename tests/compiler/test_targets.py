@@ -3,7 +3,7 @@
 import math
 
 import pytest
-from support import workload
+from support.graphs import workload
 from support.running import Array, interpret, on_the_cpu
 
 import cudnn_cy as dnn

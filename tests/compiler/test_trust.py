@@ -5,10 +5,12 @@ import re
 
 import numpy as np
 import pytest
-from support import interpreter, rules_attention, workload
+from support import interpreter
 from support.cpu import libraries
-from support.on_torch import torch
+from support.graphs import workload
+from support.peers.on_torch import torch
 from support.project import ROOT, apart, run_python
+from support.rules import rules_attention
 from support.running import Array, array, calls_of, check, execute, fetch, interpret, normal, on_the_cpu, trace
 
 import cudnn_cy as dnn

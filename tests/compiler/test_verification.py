@@ -5,9 +5,9 @@ import re
 import numpy as np
 import pytest
 from support import interpreter, reference
-from support.on_torch import randn, torch
+from support.calls.random_calls import FAMILIES, random_call
+from support.peers.on_torch import randn, torch
 from support.project import apart
-from support.random_calls import FAMILIES, random_call
 from support.running import array, check, execute, fetch, interpret, mismatch, normal, trace
 
 import cudnn_cy as dnn

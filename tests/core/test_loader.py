@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from support import installations
+from support.releases import installations
 
 from cudnn_cy._core import errors, loader
 

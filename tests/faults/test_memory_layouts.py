@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.on_torch import assert_agrees, assert_right, attention, batch_norm, randn, torch, wide
+from support.peers.on_torch import assert_agrees, assert_right, attention, batch_norm, randn, torch, wide
 from support.project import apart
 
 import cudnn_cy as dnn

@@ -3,7 +3,7 @@
 import math
 
 import pytest
-from support.on_torch import assert_agrees, assert_right, attention, randn, torch, wide
+from support.peers.on_torch import assert_agrees, assert_right, attention, randn, torch, wide
 from support.project import apart
 
 import cudnn_cy as dnn

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.on_torch import assert_right, randn, torch, wide
+from support.peers.on_torch import assert_right, randn, torch, wide
 from support.project import apart, run_python
 
 import cudnn_cy as dnn

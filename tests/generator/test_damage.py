@@ -9,10 +9,10 @@ import sys
 import types
 
 import pytest
-from support.damaged_headers import compiled, damage
-from support.drawing import drawn
-from support.invented_headers import add_member, append, edit
+from support.calls.drawing import drawn
 from support.project import ROOT
+from support.releases.damaged_headers import compiled, damage
+from support.releases.invented_headers import add_member, append, edit
 
 SHIM = ROOT / "generator/shim"
 

@@ -2,7 +2,7 @@ import json
 import shutil
 
 import pytest
-from support.invented_headers import append, make_future, renumber
+from support.releases.invented_headers import append, make_future, renumber
 
 # The old declaration, the new one, and the one change between them.
 CASES = [

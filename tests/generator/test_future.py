@@ -7,8 +7,8 @@ import subprocess
 import sys
 
 import pytest
-from support.invented_headers import add_member, append, make_future, remove_function
 from support.project import ROOT
+from support.releases.invented_headers import add_member, append, make_future, remove_function
 
 from cudnn_cy._codegen import overrides
 

@@ -4,8 +4,8 @@ import os
 import shutil
 
 import pytest
-from support.invented_headers import append, edit, renumber, renumbered
 from support.project import ROOT
+from support.releases.invented_headers import append, edit, renumber, renumbered
 
 from cudnn_cy._codegen.errors import GeneratorError
 from cudnn_cy._codegen.headers import find_headers, read_headers

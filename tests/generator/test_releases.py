@@ -7,9 +7,9 @@ import ssl
 import subprocess
 
 import pytest
-from support.index_server import Index, wheel, wheel_name
-from support.invented_headers import append
 from support.project import ROOT
+from support.releases.index_server import Index, wheel, wheel_name
+from support.releases.invented_headers import append
 
 from cudnn_cy._codegen import history, releases
 

@@ -6,8 +6,8 @@ import subprocess
 import sys
 
 import pytest
-from support.invented_headers import make_future
 from support.project import ROOT, run_python
+from support.releases.invented_headers import make_future
 
 USE = """
 import inspect, pytest, cudnn_cy

@@ -5,7 +5,7 @@ import pytest
 
 def _bench(device, monkeypatch):
     torch = pytest.importorskip("torch")
-    from support.torch_backend import Bench
+    from support.peers.torch_backend import Bench
 
     torch._dynamo.reset()
     torch.manual_seed(0)

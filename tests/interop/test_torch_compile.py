@@ -11,8 +11,8 @@ import cudnn_cy as dnn
 
 torch = pytest.importorskip("torch")
 
-from support import torch_backend  # noqa: E402
-from support.torch_backend import Lambda, assert_close, assert_like_eager, randn, step  # noqa: E402
+from support.peers import torch_backend  # noqa: E402
+from support.peers.torch_backend import Lambda, assert_close, assert_like_eager, randn, step  # noqa: E402
 
 from cudnn_cy.interop.torch import _backend, _numbers, _partition, _segment, _translation, _wholes  # noqa: E402
 

@@ -11,8 +11,11 @@ import cudnn_cy as dnn
 
 torch = pytest.importorskip("torch")
 
-from support import torch_backend, torch_models  # noqa: E402
-from support.torch_backend import Lambda, assert_close, randn, tensors_of  # noqa: E402
+from support.peers import (  # noqa: E402
+    torch_backend,
+    torch_models,
+)
+from support.peers.torch_backend import Lambda, assert_close, randn, tensors_of  # noqa: E402
 
 from cudnn_cy._tracing import nests  # noqa: E402
 from cudnn_cy._tracing.dispatch import Ref  # noqa: E402

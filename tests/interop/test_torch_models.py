@@ -6,8 +6,8 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from support import torch_models  # noqa: E402
-from support.torch_backend import assert_like_eager, step  # noqa: E402
+from support.peers import torch_models  # noqa: E402
+from support.peers.torch_backend import assert_like_eager, step  # noqa: E402
 
 TOLERANCE = 2e-5  # some compute their norms or positions in float32
 

@@ -4,7 +4,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from support.torch_backend import Lambda, assert_like_eager, randn  # noqa: E402
+from support.peers.torch_backend import Lambda, assert_like_eager, randn  # noqa: E402
 
 nn, F = torch.nn, torch.nn.functional
 

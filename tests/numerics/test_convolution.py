@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from support import reference
-from support.operands import (
+from support.fuzzing.operands import (
     DATA_TYPES,
     FLOATS,
     accumulator,

@@ -5,7 +5,17 @@ from functools import partial
 import numpy as np
 import pytest
 from support import reference
-from support.operands import FLOATS, accumulator, activation, asarray, channels_last, describe, nans, scratch, tensor
+from support.fuzzing.operands import (
+    FLOATS,
+    accumulator,
+    activation,
+    asarray,
+    channels_last,
+    describe,
+    nans,
+    scratch,
+    tensor,
+)
 from support.reference import f64
 from support.tolerance import NUMERICAL_GRADIENT, assert_close
 

@@ -5,7 +5,7 @@ import gc
 
 import numpy as np
 import pytest
-from support.operands import asarray, dropout, nans, scratch, tensor
+from support.fuzzing.operands import asarray, dropout, nans, scratch, tensor
 from support.tolerance import assert_close
 
 from cudnn_cy import bindings as b

@@ -5,7 +5,7 @@ import gc
 import numpy as np
 import pytest
 from support import reference
-from support.operands import DATA_TYPES, FLOATS, accumulator, asarray, dropout, int32s, nans, scratch, tensor
+from support.fuzzing.operands import DATA_TYPES, FLOATS, accumulator, asarray, dropout, int32s, nans, scratch, tensor
 from support.tolerance import NUMERICAL_GRADIENT, assert_close
 
 from cudnn_cy import bindings as b

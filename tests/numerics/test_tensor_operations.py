@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from support.operands import (
+from support.fuzzing.operands import (
     DATA_TYPES,
     FLOATS,
     accumulator,

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from support.namesakes import agree
+from support.peers.namesakes import agree
 from support.running import array, check, execute, normal
 
 import cudnn_cy as dnn

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.rules_products import grouped, grouped_outer
+from support.rules.rules_products import grouped, grouped_outer
 from support.running import array, check, fetch, interpret, normal, on_the_cpu, plan, trace
 
 import cudnn_cy as dnn

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from support.namesakes import agree, second_order
+from support.peers.namesakes import agree, second_order
 from support.running import FLOATS, array, channels_last, check, normal, plan
 
 import cudnn_cy as dnn

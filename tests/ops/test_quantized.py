@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.rules_products import packed, spread
+from support.rules.rules_products import packed, spread
 from support.running import array, calls_of, check, fetch, normal, plan, trace
 
 import cudnn_cy as dnn

@@ -1,8 +1,8 @@
 """Each family of functions against PyTorch in float64, over seeded random shapes, arguments, layouts and dtypes."""
 
 import pytest
-from support.namesakes import agree
-from support.random_calls import FAMILIES, random_call
+from support.calls.random_calls import FAMILIES, random_call
+from support.peers.namesakes import agree
 from support.running import array, check, execute, interpret, normal, on_the_cpu, trace
 
 import cudnn_cy as dnn

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support import running
-from support.random_calls import Draw
+from support.calls.random_calls import Draw
 from support.running import array, check, fetch, normal
 
 import cudnn_cy as dnn

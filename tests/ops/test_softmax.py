@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from support.namesakes import agree, second_order
+from support.peers.namesakes import agree, second_order
 from support.running import FLOATS, array, check, interpret, normal
 
 import cudnn_cy as dnn

@@ -10,8 +10,8 @@ import random
 import numpy as np
 import pytest
 from support import reference
+from support.calls.searching import EFFORT, SEED
 from support.running import calls_of, execute, mismatch, normal
-from support.searching import EFFORT, SEED
 
 import cudnn_cy as dnn
 from cudnn_cy._compiler import compile

@@ -8,10 +8,10 @@ import random
 import pytest
 from hypothesis import given, note, seed
 from hypothesis import strategies as st
-from support import examples, verdicts
-from support.drawn_calls import CALLS, SearchedDraw
+from support.calls import examples, verdicts
+from support.calls.drawn_calls import CALLS, SearchedDraw
+from support.calls.searching import SEED, searched
 from support.running import FLOATS
-from support.searching import SEED, searched
 
 from cudnn_cy._ops import exports
 
@@ -31,7 +31,7 @@ VARIED = (VARIED | {"linear", "matmul"}) - {"conv_backward_bias", "local_respons
 @pytest.fixture(scope="module")
 def in_pytorch():
     pytest.importorskip("torch")
-    from support import oracle
+    from support.calls import oracle
 
     return oracle.in_pytorch
 

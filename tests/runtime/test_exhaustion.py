@@ -5,7 +5,7 @@ import pickle
 
 import numpy as np
 import pytest
-from support.on_torch import assert_right, randn, torch, wide
+from support.peers.on_torch import assert_right, randn, torch, wide
 from support.project import apart
 
 import cudnn_cy as dnn

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support.on_torch import torch
+from support.peers.on_torch import torch
 
 import cudnn_cy as dnn
 

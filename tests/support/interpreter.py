@@ -250,7 +250,7 @@ RULES.update(
     matmul=lambda a, b, dtype: reference.f64(a) @ reference.f64(b),
 )
 
-from support import (  # noqa: E402
+from support.rules import (  # noqa: E402
     rules_attention,  # noqa: F401
     rules_layers,  # noqa: F401
     rules_normalization,  # noqa: F401

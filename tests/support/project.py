@@ -40,7 +40,7 @@ def apart(*packages):
                 if importlib.util.find_spec(package) is None:
                     pytest.skip(f"needs {package}")
             found = f"runpy.run_path({test.__code__.co_filename!r})[{test.__name__!r}]"
-            plugin = "support.lent_properties"
+            plugin = "support.releases.lent_properties"
             setup = f"import {plugin}; {plugin}.pytest_configure(); " if plugin in sys.modules else ""
             print(run_python(f"{setup}import runpy; {found}.__wrapped__(**{parameters!r})", ROOT / "tests"))
 

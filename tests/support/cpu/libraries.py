@@ -5,7 +5,8 @@ word. Attention and the fixed-function calls of cuDNN are evaluated from their n
 """
 
 import numpy as np
-from support import interpreter, rules_attention
+from support import interpreter
+from support.rules import rules_attention
 
 from cudnn_cy._compiler.cudnn.descriptions import _DATA_TYPES
 from cudnn_cy._core import host

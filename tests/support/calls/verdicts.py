@@ -1,9 +1,9 @@
 """How closely the results of an example must follow their float64 reference."""
 
 import numpy as np
-from support.contents import all_contents
-from support.drawn_calls import CALLS
-from support.examples import ELEMENTWISE
+from support.calls.contents import all_contents
+from support.calls.drawn_calls import CALLS
+from support.calls.examples import ELEMENTWISE
 from support.interpreter import FLOAT8
 from support.running import array
 from support.tolerance import TOLERANCES

@@ -3,12 +3,12 @@
 import functools
 import re
 
-from support.drawing import drawn
-from support.misfits import MISFITS, REFUSALS
-from support.recipes import MOST_BYTES, Kitchen, Made, damages, show, size_of
-from support.survival import report
-from support.valid_calls import STYLES, Style, valid_call
-from support.wrapper_fuzz import SIGNATURES
+from support.calls.drawing import drawn
+from support.fuzzing.misfits import MISFITS, REFUSALS
+from support.fuzzing.recipes import MOST_BYTES, Kitchen, Made, damages, show, size_of
+from support.fuzzing.survival import report
+from support.fuzzing.valid_calls import STYLES, Style, valid_call
+from support.fuzzing.wrapper_fuzz import SIGNATURES
 
 from cudnn_cy import bindings as b
 from cudnn_cy._core import driver

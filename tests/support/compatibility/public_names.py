@@ -13,7 +13,7 @@ import cudnn_cy
 from cudnn_cy import bindings
 from cudnn_cy._compiler.policy import Policy
 
-SNAPSHOT = Path(__file__).parents[1] / "data" / "public-names.txt"
+SNAPSHOT = Path(__file__).parents[2] / "data" / "public-names.txt"
 MODULES = ("", ".layers", ".cache", ".errata", ".bindings", ".bindings.backend")
 PACKAGE = Path(cudnn_cy.__file__).parent
 # Counts and versions, which each release of cuDNN may change.

@@ -6,9 +6,9 @@ import functools
 import typing
 from pathlib import Path
 
-from support.drawing import drawn
-from support.misfits import MISFITS, REFUSALS
-from support.survival import report
+from support.calls.drawing import drawn
+from support.fuzzing.misfits import MISFITS, REFUSALS
+from support.fuzzing.survival import report
 
 from cudnn_cy import NoDeviceError
 from cudnn_cy import bindings as b

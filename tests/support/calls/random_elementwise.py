@@ -1,7 +1,7 @@
 """Random calls to the functions that work element by element."""
 
 import numpy as np
-from support.drawn_calls import INTEGERS, calls
+from support.calls.drawn_calls import INTEGERS, calls
 from support.interpreter import FLOAT8
 from support.running import FLOATS
 

@@ -1,4 +1,4 @@
-"""Samples of all that can be pickled. `python -m support.stored FILE` writes them; a committed file never changes."""
+"""Samples of all that can be pickled. Run with a file name, it writes them; a committed file never changes."""
 
 import pickle
 import sys

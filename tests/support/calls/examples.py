@@ -3,10 +3,15 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-from support import interpreter, random_elementwise, random_layers, random_shapes  # noqa: F401
+from support import interpreter
+from support.calls import (
+    random_elementwise,
+    random_layers,  # noqa: F401
+    random_shapes,
+)
+from support.calls.drawn_calls import CALLS, Call, recorder
+from support.calls.guarded import Guarded, Placed
 from support.cpu.executor import Executor, allocate
-from support.drawn_calls import CALLS, Call, recorder
-from support.guarded import Guarded, Placed
 from support.running import FLOATS, Array
 
 import cudnn_cy as dnn

@@ -6,7 +6,7 @@ import warnings
 
 import numpy as np
 import torch
-from support.examples import ELEMENTWISE, SHAPES
+from support.calls.examples import ELEMENTWISE, SHAPES
 from support.interpreter import FLOAT8, saturated
 from support.running import Array, interpret
 from torch.nn import functional

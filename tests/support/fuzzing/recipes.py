@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 
 import numpy as np
-from support.backend_fuzz import execution_plan
-from support.misfits import REFUSALS
+from support.fuzzing.backend_fuzz import execution_plan
+from support.fuzzing.misfits import REFUSALS
 
 from cudnn_cy import bindings as b
 from cudnn_cy import empty

@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-from support.drawn_calls import INTEGERS, calls
+from support.calls.drawn_calls import INTEGERS, calls
 from support.running import FLOATS
 
 

@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-from support.examples import ELEMENTWISE, SHAPES
+from support.calls.examples import ELEMENTWISE, SHAPES
 from support.running import array
 
 NOT_FINITE = (math.nan, math.inf, -math.inf)

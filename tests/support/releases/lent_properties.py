@@ -1,4 +1,4 @@
-"""A pytest plugin (-p support.lent_properties) for bindings older than 9.8 on a library that is not.
+"""A pytest plugin (-p support.releases.lent_properties) for bindings older than 9.8 on a library that is not.
 
 Such bindings cannot describe a GPU, so without one the compiler would never get as far as an engine. This makes the
 real descriptor through the C API and sets it by number; everything else goes through the older bindings.

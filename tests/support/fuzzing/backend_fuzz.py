@@ -5,9 +5,9 @@ import functools
 from importlib.resources import files
 
 import numpy as np
-from support.drawing import drawn
-from support.misfits import MISFITS, REFUSALS
-from support.survival import report
+from support.calls.drawing import drawn
+from support.fuzzing.misfits import MISFITS, REFUSALS
+from support.fuzzing.survival import report
 
 from cudnn_cy import bindings as b
 from cudnn_cy.bindings import _schema, backend

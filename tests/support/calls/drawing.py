@@ -5,7 +5,7 @@ import random
 from hypothesis import given
 from hypothesis import seed as seeded
 from hypothesis import strategies as st
-from support.searching import SEED, searched
+from support.calls.searching import SEED, searched
 
 
 def drawn(function, examples, copies=0):

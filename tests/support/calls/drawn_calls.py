@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 import numpy as np
-from support.guarded import Placed
-from support.random_calls import Draw
+from support.calls.guarded import Placed
+from support.calls.random_calls import Draw
 from support.running import FLOATS, array, channels_last
 
 INTEGERS = ("int8", "uint8", "int16", "int32", "int64")

@@ -1,8 +1,8 @@
 """Random calls to convolutions and products, and to the layers that `random_calls` has families for."""
 
-from support.drawn_calls import Call, calls, recorder
+from support.calls.drawn_calls import Call, calls, recorder
+from support.calls.random_calls import FAMILIES
 from support.interpreter import FLOAT8
-from support.random_calls import FAMILIES
 
 
 def _product(draw):

@@ -8,7 +8,7 @@ import zipfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
-from support.invented_headers import renumbered
+from support.releases.invented_headers import renumbered
 
 
 def wheel_name(version, build=""):

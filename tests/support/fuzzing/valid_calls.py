@@ -3,8 +3,8 @@
 import re
 from typing import NamedTuple
 
-from support.recipes import AMPLE, HANDLE, Asked, Memory, Provided, made
-from support.wrapper_fuzz import SIGNATURES
+from support.fuzzing.recipes import AMPLE, HANDLE, Asked, Memory, Provided, made
+from support.fuzzing.wrapper_fuzz import SIGNATURES
 
 from cudnn_cy import bindings as b
 

@@ -1,0 +1,1 @@
+"""What a later release must keep: public names and stored samples."""

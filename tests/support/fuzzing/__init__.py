@@ -1,0 +1,1 @@
+"""Searches for calls of the bindings that crash."""

@@ -1,0 +1,1 @@
+"""Whole programs, random and fixed."""

@@ -1,0 +1,1 @@
+"""Headers, wheels and installations of cuDNN: other releases, and damaged ones."""

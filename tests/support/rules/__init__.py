@@ -1,0 +1,1 @@
+"""The interpreter's rules for the larger primitives."""
