@@ -7,7 +7,7 @@ from cudnn_cy._core import loader
 
 ENGINE_WORKSPACE = 90200  # before it, only a built plan tells its workspace
 DEVICE_PROPERTIES = 90800
-EXPERTS = BLOCK_SCALES = 91800
+EXPERTS = 91800
 
 
 def has(version: int) -> bool:

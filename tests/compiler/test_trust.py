@@ -64,17 +64,11 @@ def test_each_step_of_a_random_graph_has_data_and_a_reference(seed):
 
 @pytest.mark.planning
 @pytest.mark.since("9.18")
-@pytest.mark.parametrize("name", ["int4", "float8_e4m3fn", "experts"])
-def test_the_data_for_a_special_matmul_passes_a_right_step_and_fails_a_wrong_one(name):
+def test_the_data_for_experts_passes_a_right_step_and_fails_a_wrong_one():
     """The interpreter stands for the step, and runs the comparison."""
     x = Array(np.zeros((24, 1024)), "bfloat16")
-    if name == "experts":
-        arrays = [x, Array(np.zeros((4, 1024, 256)), x.dtype), Array(np.zeros(4, int), "int32")]
-        (trial,) = trials_of(lambda a, b, ends: dnn.grouped_mm(a, b, offs=ends), arrays)
-    else:
-        w = Array(np.zeros((1024, 512), np.uint8), "uint8") if name == "int4" else Array(np.zeros((1024, 1024)), name)
-        arrays = [x, w, Array(np.zeros((1024, 8)), x.dtype)]
-        (trial,) = trials_of(lambda x, w, s: dnn.linear(x, dnn.dequantize(w, s, 128)), arrays)
+    arrays = [x, Array(np.zeros((4, 1024, 256)), x.dtype), Array(np.zeros(4, int), "int32")]
+    (trial,) = trials_of(lambda a, b, ends: dnn.grouped_mm(a, b, offs=ends), arrays)
     (node,), (program, planned, (size,)) = trial.call.nodes, trial._comparison
     assert all(call.kind != "backend" for call in planned.calls)
     for special in trial._rounds():

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support.rules.rules_products import packed, spread
-from support.running import array, calls_of, check, fetch, normal, plan, trace
+from support.running import array, calls_of, check, normal, plan, trace
 
 import cudnn_cy as dnn
 from cudnn_cy._compiler.kernels.calls import KernelCall
@@ -104,29 +104,13 @@ def test_the_kernel_compiles(rng, gpu, kind, rows):
     assert isinstance(call, KernelCall) and call.cubin(Target.resolve(gpu))
 
 
-ON_CUDNN = [("int4", 128, "bfloat16"), ("int8", 1024, "float16"), ("float8_e4m3fn", (128, 128), "bfloat16")]
-
-
-@pytest.mark.planning
-@pytest.mark.since("9.18")
-@pytest.mark.parametrize(("kind", "block", "dtype"), ON_CUDNN)
-def test_more_rows_are_one_step_of_cudnn(rng, kind, block, dtype):
-    arrays = normal(rng, (40, 1024), dtype), *weights(rng, kind, (1024, 1024), block, dtype)[:2]
-    assert [(step.kind, step.operations) for step in plan(linear(block), *arrays).steps] == [
-        ("backend", ("quantized_matmul",))
-    ]
-    assert plan(dnn.fuse(linear(block), dynamic=True), *arrays).steps[0].kind == "generic"
-
-
-@pytest.mark.gpu
-@pytest.mark.since("9.18")
-@pytest.mark.parametrize(("kind", "block", "dtype"), ON_CUDNN)
-def test_the_step_of_cudnn_is_right_and_passes_its_check(rng, kind, block, dtype):
+@pytest.mark.parametrize(
+    ("kind", "block", "dtype"),
+    [("int4", 128, "bfloat16"), ("int8", 1024, "float16"), ("float8_e4m3fn", (128, 128), "bfloat16")],
+)
+def test_many_rows_and_large_weights(run, rng, kind, block, dtype):
     (w, scales, matrix), x = weights(rng, kind, (1024, 1024), block, dtype), normal(rng, (40, 1024), dtype)
-    arrays = [each.on_gpu() for each in (x, w, scales)]
-    made = dnn.fuse(linear(block)).compile(*arrays)
-    check(fetch(made(*arrays)), x.values @ matrix.T, dtype)
-    assert "failed its check" not in made.explain()
+    check(run(linear(block), x, w, scales), x.values @ matrix.T, dtype)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from cudnn_cy._compiler.passes import costs
-from cudnn_cy._compiler.primitives import SPECIAL_MATMULS
+from cudnn_cy._compiler.primitives import EXPERT_MATMUL
 from cudnn_cy._core import dtypes
 from cudnn_cy._ir import attention, linear, modifiers, views
 from cudnn_cy._ir.attention import Operands
@@ -25,7 +25,7 @@ def pairs_of(nodes: Sequence[Node], known: Mapping[Value, Value]) -> Pairs:
     """`known` has what stands for each operand of the step, and for each of its results."""
     if nodes[0].op in (attention.ATTENTION, attention.ATTENTION_BACKWARD):
         return _of_attention(nodes[0], known)
-    if (first := nodes[0]).op in SPECIAL_MATMULS:
+    if (first := nodes[0]).op is EXPERT_MATMUL:
         return [(known[first.output], first.op(*(known[x] for x in first.inputs), **first.params))]
     new = {x: known[x] for node in nodes for x in node.inputs if x in known}
     for node in nodes:
@@ -123,7 +123,7 @@ def limit_of(nodes: Sequence[Node], allow_tf32: bool) -> float:
     first = nodes[0]
     if first.op in (attention.ATTENTION, attention.ATTENTION_BACKWARD):
         return 4 * _LIMITS[first.output.dtype]
-    if first.op in SPECIAL_MATMULS:
+    if first.op is EXPERT_MATMUL:
         return _LIMITS[first.output.dtype]
     depth, dtype = depth_of(first), first.inputs[0].dtype
     # Tensor cores sum products of fp8 and of TF32 to about the digits of float16.

@@ -131,8 +131,8 @@ class Trial:
     def _rounds(self) -> Iterator[dict[Value, Data]]:
         """The operands that are not plain random numbers: for ordinary results, and then for extreme ones."""
         first, result = self.call.nodes[0], self.call.nodes[-1].output
-        if first.op in primitives.SPECIAL_MATMULS:
-            yield from _special_rounds(first)
+        if first.op is primitives.EXPERT_MATMUL:
+            yield from _expert_rounds(first)
             return
         if first.op not in primitives.PRODUCTS:
             yield from self._attention_rounds(first)
@@ -210,13 +210,9 @@ class Trial:
         return fault and f"beside the unfused route, {fault}"
 
 
-def _special_rounds(node: Node) -> Iterator[dict[Value, Data]]:
-    """Quantized weights take every integer. Groups are uneven, then partly empty, and then all empty but one."""
+def _expert_rounds(node: Node) -> Iterator[dict[Value, Data]]:
+    """Groups are uneven, then partly empty, and then all empty but one."""
     (x, weights, last), rng = node.inputs, np.random.default_rng(0)
-    if node.op is primitives.QUANTIZED_MATMUL:
-        every_byte = Data(exact=b"" if dtypes.is_floating(weights.dtype) else rng.bytes(PERIODS[0]))
-        yield {weights: every_byte, last: Data(2.0**-10)}
-        return
     rows, groups = x.shape[0], last.size
     for cuts in (rng.integers(0, rows + 1, groups), rng.choice([0, rows // 3, rows], groups), np.full(groups, rows)):
         starts = np.array([0, *np.sort(cuts[1:])], np.int32)

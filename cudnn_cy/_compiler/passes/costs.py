@@ -27,8 +27,6 @@ MOST_MERGED_BYTES = 64 << 20  # the plan keeps the merged weights beside the ori
 HOST_BOUND_PRODUCTS = 1 << 22  # up to this many multiplications, any kernel ends before the host has queued the next
 MOST_ROWS_FOR_EACH_EXPERT = 2  # on average; up to this, each row reads its expert's matrix by itself
 MOST_REDUCED_ROWS = 2  # of a product with quantized weights that is a generated reduction
-MOST_DEQUANTIZING_ROWS = 256  # beyond these, writing out the weights once is a small part of the product's time
-LEAST_DEQUANTIZED = 1 << 20  # fewer weights are written out to the L2 cache, in less time than a launch takes
 FAST_GROUPS = (4, 8, 16, 32, 64, 128)  # channels; the first is slow for the gradient of a filter
 
 
@@ -122,12 +120,6 @@ def is_worth_an_expert_step(a: Value, weights: Value) -> bool:
     """cuDNN compiles that step for each size, which a few rows or a small product do not repay."""
     groups, _, columns = weights.shape
     return a.shape[0] > MOST_ROWS_FOR_EACH_EXPERT * groups and a.size * columns > HOST_BOUND_PRODUCTS
-
-
-def is_worth_a_dequantizing_step(node: Node) -> bool:
-    """cuDNN compiles that step for each size, too."""
-    (rows, depth), columns = node.inputs[0].shape, node.output.shape[1]
-    return rows <= MOST_DEQUANTIZING_ROWS and depth * columns >= LEAST_DEQUANTIZED
 
 
 def is_faster_as_matmul(node: Node) -> bool:

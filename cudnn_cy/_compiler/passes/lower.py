@@ -7,11 +7,10 @@ from contextlib import suppress
 
 from cudnn_cy._compiler import cublas, primitives
 from cudnn_cy._compiler.context import Context, Refused
-from cudnn_cy._compiler.cudnn import attention, convolution, experts, matmul, quantized, recurrent, sampling
+from cudnn_cy._compiler.cudnn import attention, convolution, experts, matmul, recurrent, sampling
 from cudnn_cy._compiler.epilogues import Epilogue
 from cudnn_cy._compiler.kernels import calls as kernel_calls
-from cudnn_cy._compiler.kernels import handwritten, ordering
-from cudnn_cy._compiler.kernels import quantized as quantized_kernel
+from cudnn_cy._compiler.kernels import handwritten, ordering, quantized
 from cudnn_cy._compiler.kernels.fusion import Fusion, Scatter
 from cudnn_cy._compiler.lowering import Lowering
 from cudnn_cy._compiler.passes.partition import Group, Partition
@@ -40,10 +39,8 @@ def _ordering(lowering: Lowering, node: Node) -> None:
 
 
 def _quantized(lowering: Lowering, node: Node) -> None:
-    if not quantized_kernel.takes(node):
-        return quantized.lower(lowering, node)
     operands = [lowering.dense(lowering.places[x]) for x in node.inputs]
-    return lowering.calls.append(quantized_kernel.product(node, operands, lowering.places[node.output]))
+    lowering.calls.append(quantized.product(node, operands, lowering.places[node.output]))
 
 
 _LOWERINGS: dict[Primitive, Callable[[Lowering, Node], None]] = {

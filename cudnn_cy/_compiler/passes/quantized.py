@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 
-from cudnn_cy._compiler.cudnn import quantized as cudnn_quantized
 from cudnn_cy._compiler.kernels import quantized as kernel
 from cudnn_cy._compiler.passes import costs
 from cudnn_cy._compiler.passes.sweep import Sweep
@@ -56,11 +55,9 @@ def dequantize(node: Node, sweep: Sweep) -> Value:
 
 
 def unfused(node: Node, sweep: Sweep) -> Value | None:
-    """Unless our kernel or cuDNN takes the product."""
-    (x, weight, scales), y, context = node.inputs, node.output, sweep.context
-    if refusal := context.refusal(node):
-        context.detours[node.origin or node.name] = f"dequantize is not part of the matmul: {refusal}"
-    elif kernel.takes(node) or (costs.is_worth_a_dequantizing_step(node) and cudnn_quantized.is_offered(node, context)):
+    """Unless our kernel takes the product."""
+    (x, weight, scales), y = node.inputs, node.output
+    if kernel.takes(node):
         return None
     w = DEQUANTIZE(weight, scales, block=node.params["block"], dtype=x.dtype)
     if y.shape[0] > costs.MOST_REDUCED_ROWS:
