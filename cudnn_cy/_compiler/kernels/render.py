@@ -134,7 +134,7 @@ class _Renderer:
                 scope.shared.append(f"const auto {tile}_part = {text};")
                 text = f"{tile}_part.of[l]"
             scope.per_lane.append(f"{tile}[column][row + l] = {text};")
-            names[load] = f"{tile}[column{' + l' * (self.lanes.width > 1)}][row]"
+            names[load] = f"{tile}[column{' + l' * self.lanes.varies(load)}][row]"
         lines += [*self.outer.flush(), f"UNROLLED for (int k = 0; k < {side * side // (THREADS * width)}; k++) {{"]
         filling = scope.flush()
         if any(x.lookups for x in schedule.turned):
