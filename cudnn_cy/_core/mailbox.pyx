@@ -7,10 +7,7 @@ from cudnn_cy._core cimport driver
 cdef enum:
     PORTABLE_AND_MAPPED = 3
 
-OPERATIONS = ("one_hot", "nll_loss", "cross_entropy", "ctc_loss")
-OPERATIONS += ("index", "embedding", "gather", "index_select", "scatter", "scatter_add", "index_add", "index_copy")
-OPERATIONS += ("sort", "argsort", "topk", "multinomial", "repeat_interleave", "grouped_mm")
-OPERATIONS += ("scaled_dot_product_attention", "varlen_attn")
+OPERATIONS = []  # by code, counted from 1. A code is an argument of its kernel, so it holds for one process only.
 _CAUSES = {"multinomial": "a weight was negative, infinite or NaN, or all of a row's were 0"}
 _CAUSES["repeat_interleave"] = "a count was negative, or the counts did not add up to output_size"
 _CAUSES["grouped_mm"] = "an offset was negative, less than the one before it, or past the end"
@@ -20,6 +17,8 @@ cdef volatile int64_t* word = &unused
 
 
 def code_of(operation):
+    if operation not in OPERATIONS:
+        OPERATIONS.append(operation)
     return OPERATIONS.index(operation) + 1
 
 

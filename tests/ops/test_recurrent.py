@@ -134,6 +134,12 @@ def test_lengths_that_are_known_only_at_run_time(run, rng):
         case.run(run, array((2, TIME + 1, 3), "int64"))
 
 
+@pytest.mark.planning
+def test_a_kernel_reports_such_a_length(rng):
+    with pytest.raises(IndexError, match=r"(?i)rnn"):
+        Case(rng, "RNN", "float64", lengths=(2, 5, 3)).run(running.on_the_cpu, array((2, TIME + 1, 3), "int64"))
+
+
 @pytest.mark.gpu
 def test_a_workspace_limit_unrolls_the_network(rng):
     case = Case(rng, "RNN", "float64")
