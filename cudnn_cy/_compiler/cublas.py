@@ -33,13 +33,14 @@ class Algorithms:
         self.found = self.product.algorithms(MOST_RIVALS if policy.autotune else 1, limit)
         self.is_tuned = len(self.found) < 2
         if not self.is_tuned:
-            self._key = ("algorithm", problem, limit, target.identity, cublas.version())
-            if stored := [each for each in self.found if each.choice == disk.load(self._key)]:
-                self.found, self.is_tuned = stored, True
+            self._key = ("rank", problem, limit, target.identity, cublas.version())
+            if (rank := disk.load(self._key)) and int(rank) < len(self.found):
+                self.found, self.is_tuned = [self.found[int(rank)]], True
 
-    def adopt(self, algorithm: cublas.Algorithm, label: str) -> None:
-        self.found, self.is_tuned = [algorithm], True
-        disk.store(self._key, "plan", label, algorithm.choice)
+    def adopt(self, rivals: list[cublas.Algorithm], rank: int, label: str) -> None:
+        """The disk keeps its rank, since equal algorithms need not have equal bytes."""
+        self.found, self.is_tuned = [rivals[rank]], True
+        disk.store(self._key, "plan", label, str(rank).encode())
 
 
 @dataclass(eq=False, kw_only=True)

@@ -69,7 +69,7 @@ def _tune_algorithms(call: MatmulCall, device: int, workshop: Workshop) -> None:
     addresses = [(steps.BASE_ABSOLUTE, known[x] if x else 0) for x in call.operands] + [(steps.BASE_ARENA, 0)]
     executables = [Executable(device, [call.launch(each, addresses)], each.workspace, 0, 0) for each in rivals]
     best = _winner(call, scratch, workshop, executables, range(len(rivals)))
-    call.algorithms.adopt(rivals[best], f"{' + '.join(call.operations)}: algorithm {best} of {call.engine}")
+    call.algorithms.adopt(rivals, best, f"{' + '.join(call.operations)}: algorithm {best} of {call.engine}")
 
 
 def _winner(
