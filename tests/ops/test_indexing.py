@@ -117,7 +117,7 @@ KEYS = {
 
 @pytest.mark.parametrize("name", KEYS)
 def test_reading_and_writing_with_arrays(run, rng, name):
-    x, indices = normal(rng, (4, 5, 6, 8), "float32"), [array(v, "int64") for v in ([3, -4, 1], [[-1], [2]], -2)]
+    x, indices = normal(rng, (4, 5, 6, 8), "float32"), [array(v, "int64") for v in ([2, -1, 0], [[-1], [2]], -2)]
     at = KEYS[name](*(each.values if each.shape else int(each.values) for each in indices))
     new, dy = normal(rng, x.values[at].shape, "float32"), normal(rng, x.shape, "float32")
 
