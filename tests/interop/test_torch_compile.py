@@ -52,7 +52,10 @@ def test_sizes_are_computed(bench):
         y = F.interpolate(F.max_pool2d(x, 3, 2), size=(x.shape[2] + 1, x.shape[3] // 2), mode="bilinear")
         return y.flatten(2) / x.shape[2] ** 0.5 + torch.arange(y.shape[2] * y.shape[3], device=x.device), y.shape[2]
 
-    assert_like_eager(bench, Lambda(function), (randn(2, 3, 8, 10),), (randn(4, 3, 9, 14),), dynamic=True)
+    # PyTorch computes the root of a size in a tensor on the CPU.
+    on_the_host = "aten.scalar_tensor.default prims.convert_element_type.default aten.pow.Tensor_Tensor aten.div.Tensor"
+    fallbacks, batches = on_the_host.split() * (bench.device == "cuda"), [(randn(2, 3, 8, 10),), (randn(4, 3, 9, 14),)]
+    assert_like_eager(bench, Lambda(function), *batches, fallbacks=fallbacks, dynamic=True)
 
 
 def test_what_the_table_lacks_runs_between_our_graphs(bench):

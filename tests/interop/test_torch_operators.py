@@ -84,7 +84,8 @@ def test_functions(on_cpu, function):
 @pytest.mark.gpu
 @pytest.mark.parametrize("function", [norms, products])
 def test_saved_statistics_on_the_gpu(on_gpu, function):
-    assert_like_eager(on_gpu, Lambda(function), (randn(2, 4, 6, 6), randn(2, 4, 6, 6)), fullgraph=True)
+    # On a GPU, PyTorch's weight norm has only the digits of float32.
+    assert_like_eager(on_gpu, Lambda(function), (randn(2, 4, 6, 6), randn(2, 4, 6, 6)), tolerance=1e-6, fullgraph=True)
 
 
 def test_recurrent_layers(bench):

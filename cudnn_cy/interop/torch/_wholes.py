@@ -163,6 +163,8 @@ def _autocast(name: str, args: list[Any], kwargs: dict[str, Any]) -> list[Any]:
         return args
     if name in RECURRENTS:
         dtype = torch.get_autocast_dtype(x.device.type)
+    elif name.endswith(".vec") and x.is_cuda:  # autocast widens a resize there, but a trace has broken it up by then
+        dtype = torch.float32
     else:
         with disable_proxy_modes_tracing(), torch.no_grad(), _taking(None):
             dtype = operator_of(name)(*args, **kwargs).dtype
