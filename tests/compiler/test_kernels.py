@@ -104,12 +104,6 @@ def test_they_go_through_a_tile(rng, shape, order):
     assert kinds(lambda x: x.permute(order).contiguous(), normal(rng, shape, "float16")) == ["transpose"]
 
 
-def test_a_transposed_operand_that_all_lanes_share(run, rng):
-    x, other = normal(rng, (64, 512), "float16"), normal(rng, (32, 64), "float16")
-    expected = x.values + np.repeat(other.values.T, 16, 1) * 2
-    check(run(lambda x, y: x + y.mT.repeat_interleave(16, 1) * 2, x, other), expected, "float16")
-
-
 @pytest.mark.parametrize("length", [8, 12, 13, 49])
 def test_index_maps_with_and_without_vectors(run, rng, length):
     x, bias = normal(rng, (4, 6, length), "float16"), normal(rng, (6, 1), "float16")

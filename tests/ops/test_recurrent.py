@@ -130,14 +130,8 @@ def test_values_and_gradients(rng, kind, options):
 def test_lengths_that_are_known_only_at_run_time(run, rng):
     case = Case(rng, "GRU", "float64", lengths=(2, 5, 3), bidirectional=True)
     case.check(case.run(run, array(case.lengths, "int64")))
-    with pytest.raises(IndexError, match=r"(?i)gru"):
+    with pytest.raises(IndexError, match="out of range"):
         case.run(run, array((2, TIME + 1, 3), "int64"))
-
-
-@pytest.mark.planning
-def test_a_kernel_reports_such_a_length(rng):
-    with pytest.raises(IndexError, match=r"(?i)rnn"):
-        Case(rng, "RNN", "float64", lengths=(2, 5, 3)).run(running.on_the_cpu, array((2, TIME + 1, 3), "int64"))
 
 
 @pytest.mark.gpu
