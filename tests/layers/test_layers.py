@@ -121,7 +121,7 @@ def test_eval_mode_and_keys(name):
     layer, twin, x = twins(name)
     assert list(layer.state_dict()) == list(twin.state_dict())
     assert [key for key, _ in layer.named_parameters()] == [key for key, _ in twin.named_parameters()]
-    assert_close(running.interpret(layer.eval(), running.array(x.numpy(), "float64")).values, twin.eval()(x))
+    assert_close(running.interpret(layer.freeze(), running.array(x.numpy(), "float64")).values, twin.eval()(x))
 
 
 @pytest.mark.parametrize("name", ["ReLU", "ReLU6", "LeakyReLU", "ELU", "SiLU", "Hardtanh", "Hardsigmoid", "Hardswish"])

@@ -11,7 +11,8 @@ from cudnn_cy._tracing import nests
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("expecttest")
-op_db = pytest.importorskip("torch.testing._internal.common_methods_invocations").op_db
+with torch.backends.__allow_nonbracketed_mutation():  # the import would forbid other tests to set PyTorch's switches
+    op_db = pytest.importorskip("torch.testing._internal.common_methods_invocations").op_db
 
 NAMES = """zeros ones full arange zeros_like ones_like full_like view max min logsumexp all any tril triu roll repeat
     repeat_interleave unbind normalize pixel_shuffle pixel_unshuffle adaptive_max_pool1d adaptive_max_pool2d
