@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from cudnn_cy import bindings as b
-from cudnn_cy._compiler import places
+from cudnn_cy._compiler import places, versions
 from cudnn_cy._compiler.context import Refused
 from cudnn_cy._compiler.cudnn import engines
 from cudnn_cy._compiler.cudnn.attention_graphs import AttentionBuilder, Inputs
@@ -46,6 +46,7 @@ def _check_limits(lowering: Lowering, x: ir.Operands, settings: ir.Settings, bac
         "the fused engines take no mask or dropout with lengths that are aligned at the bottom right": (
             settings.is_bottom_right and bool(x.bias or x.draw)
         ),
+        "the fused engines take pages from cuDNN 9.5 on": settings.is_paged and not versions.has(versions.PAGED_CACHE),
         "the fused engines take pages whose size is a power of two": settings.is_paged and x.k.shape[2].bit_count() > 1,
         "a window's positions are counted in float32": settings.left is not None and queries + keys > 2**24,
     }
