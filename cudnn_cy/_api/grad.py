@@ -6,10 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from cudnn_cy._api.fuse import Fused
-from cudnn_cy._core import dtypes, pickling
+from cudnn_cy._core import pickling
 from cudnn_cy._tracing import nests
-from cudnn_cy._tracing.trace import Traced
-from cudnn_cy._tracing.vjp import vjp
+from cudnn_cy._tracing.vjp import is_differentiable, own_options, vjp
 
 
 def grad(function: Callable[..., Any], argnums: int | Sequence[int] = 0, *, has_aux: bool = False) -> Fused:
@@ -33,12 +32,7 @@ def _fused(name: str, function: Callable[..., Any], argnums: Any, has_aux: bool)
     argnums = tuple(argnums) if isinstance(argnums, tuple | list) else argnums
     if argnums == () or any(type(each) is not int for each in (argnums if type(argnums) is tuple else [argnums])):
         raise TypeError(f"{name}: argnums must be an integer or a sequence of integers, not {argnums!r}.")
-    options = function._options if isinstance(function, Fused) else {}
-    return Fused(_Gradient(name, function, argnums, bool(has_aux)), options)
-
-
-def _is_floating(leaf: object) -> bool:
-    return isinstance(leaf, Traced) and not leaf.value.weak and dtypes.is_floating(leaf.dtype)
+    return Fused(_Gradient(name, function, argnums, bool(has_aux)), own_options(function))
 
 
 class _Gradient:
@@ -75,7 +69,7 @@ class _Gradient:
         for number in numbers:
             if not -len(args) <= number < len(args):
                 raise TypeError(f"{self.__name__}: argnums has {number}, but the call has {len(args)} by position.")
-            if not any(map(_is_floating, nests.leaves(args[number]))):
+            if not any(map(is_differentiable, nests.leaves(args[number]))):
                 raise TypeError(f"{self.__name__}: argument {number} holds no floating-point array.")
         positions = [number % len(args) for number in numbers]
         if len(set(positions)) < len(positions):
@@ -86,7 +80,7 @@ class _Gradient:
         if self.has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
             raise TypeError(f"{self.__name__}: with has_aux the function must return (loss, aux), not {result!r}.")
         loss = result[0] if self.has_aux else result
-        if not _is_floating(loss) or loss.value.size != 1:
+        if not is_differentiable(loss) or loss.value.size != 1:
             raise TypeError(
                 f"{self.__name__}: the function must return a floating-point array of one element, not {loss!r}. "
                 "Reduce it, pass has_aux=True for further results, or use vjp."

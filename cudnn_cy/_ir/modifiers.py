@@ -12,7 +12,7 @@ from cudnn_cy._ir.graph import Node, Value, ancestors
 from cudnn_cy._ir.leaves import LITERAL, literal, literal_value
 from cudnn_cy._ir.pointwise import COMPARISONS, LOGICAL, POINTWISE, cast
 from cudnn_cy._ir.sampling import LAID_OUT_LIKE
-from cudnn_cy._ir.views import VIEWS, with_rank
+from cudnn_cy._ir.views import VIEWS, base, with_rank
 
 Modifier: TypeAlias = tuple[tuple[str, tuple[int, ...], tuple[tuple[str, Any], ...]], ...]
 
@@ -83,8 +83,7 @@ def _without_models(result: Value, score: Value) -> Value:
 
 def _source(value: Value) -> Value:
     """The literal, if `value` is filled with one."""
-    while value.op in VIEWS:
-        value = value.node.inputs[0]
+    value = base(value)
     if value.node.name == "cast" and value.dtype == "float32":
         number = literal_value(value.node.inputs[0])
         return value if number is None else literal(float(number), value.dtype)

@@ -26,6 +26,13 @@ def with_axis(shape: Sequence[int], axis: int, size: int) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
+def base(x: Value) -> Value:
+    """What `x` is a view of, through any number of views."""
+    while x.op in VIEWS:
+        x = x.node.inputs[0]
+    return x
+
+
 def reshape(x: Value, shape: Sequence[int]) -> Value:
     assert math.prod(shape) == x.size
     return x if tuple(shape) == x.shape else RESHAPE(x, shape=tuple(shape))

@@ -81,7 +81,7 @@ def _one(cotangents: tuple[Any, ...]) -> Any:
     return cotangents[0] if len(cotangents) == 1 else cotangents
 
 
-def _is_differentiable(leaf: Any) -> bool:
+def is_differentiable(leaf: Any) -> bool:
     return isinstance(leaf, Traced) and not leaf.value.weak and dtypes.is_floating(leaf.dtype)
 
 
@@ -92,14 +92,14 @@ def _call(trace: Trace, function: Callable[..., Any], args: Arguments, kwargs: K
 
     def separate(leaf: Any) -> Any:
         # A tensor that is passed twice, or also closed over, has a gradient of its own in each place.
-        if not _is_differentiable(leaf) or (fresh and leaf.value.op is not CONSTANT):
+        if not is_differentiable(leaf) or (fresh and leaf.value.op is not CONSTANT):
             return leaf
         alias = new_tensor(RESHAPE(trace.read(leaf), shape=leaf.shape), trace)
         originals[id(alias)] = alias, leaf, alias.value
         return alias
 
     args = nests.map_leaves(separate, args)
-    sources = nests.map_leaves(lambda leaf: leaf.value if _is_differentiable(leaf) else None, _without_slices(args))
+    sources = nests.map_leaves(lambda leaf: leaf.value if is_differentiable(leaf) else None, _without_slices(args))
     result = nests.map_leaves(trace.lift, function(*args, **kwargs))
     values = nests.map_leaves(lambda leaf: trace.read(leaf) if isinstance(leaf, Traced) else None, result)
     for alias, original, value in originals.values():
@@ -162,7 +162,7 @@ def _is_recomputed(value: Value) -> bool:
     return value.op in (*VIEWS, LITERAL, CONSTANT)
 
 
-def _own_options(function: object) -> Keywords:
+def own_options(function: object) -> Keywords:
     return function._options if isinstance(function, TracedFunction) else {}
 
 
@@ -171,13 +171,13 @@ class _Forward(TracedFunction):
 
     def _record(self, args: Arguments, kwargs: Keywords) -> Recording:
         trace = Trace(self._name)
-        policy = dataclasses.replace(SETTINGS.get().policy, **_own_options(args[0].target))
+        policy = dataclasses.replace(SETTINGS.get().policy, **own_options(args[0].target))
         return self._traced(trace, *self._named(trace.argument, args, kwargs), policy)
 
     def _apply(self, trace: Trace, args: Arguments, kwargs: Keywords) -> Any:
         function, instance, args, kwargs, copies = args
         trace.name = f"vjp of {getattr(function, '__name__', type(function).__name__)}"
-        own = _own_options(function)
+        own = own_options(function)
         if instance is not None:
             function = function.__get__(instance)
         result, outputs, sources = _call(trace, function, args, kwargs, fresh=True)

@@ -66,9 +66,7 @@ def _is_suspect(call: BackendCall, context: Context) -> bool:
 class Trial:
     def __init__(self, call: BackendCall, context: Context) -> None:
         self.call, self.context = call, context
-        made = {value for node in call.nodes for value in node.outputs}
         self.arrays = {value: place for value, place in call.values.items() if not place.buffer.on_host}
-        self.results = [value for value in self.arrays if value in made]
 
     @property
     def calls(self) -> list[Call]:

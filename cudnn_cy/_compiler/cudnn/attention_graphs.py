@@ -17,7 +17,6 @@ from cudnn_cy._ir.attention import Settings
 from cudnn_cy._ir.graph import Shape
 
 SWAPPED = (0, 1, 3, 2)
-_BIT = b.DataType.BOOLEAN
 
 
 class Inputs(NamedTuple):
@@ -125,10 +124,7 @@ class AttentionBuilder(Builder):
         return self.pointwise(mode, self.virtual(_shape(operands[0]), dtype), *operands, **settings)
 
     def _test(self, mode: str, *operands: Description) -> Description:
-        result = self.virtual(self.scores_shape, _BIT)
-        inner = describe("Pointwise", mode=b.PointwiseMode[mode], math_prec=_BIT)
-        self.add("OperationPointwise", pw_descriptor=inner, ydesc=result, xdesc=operands[0], bdesc=operands[1])
-        return result
+        return self.test(mode, self.scores_shape, *operands)
 
     def _index(self, scores: Description, axis: int, dtype: str = "int32") -> Description:
         return self._apply("GEN_INDEX", scores, dtype=dtype, axis=axis)

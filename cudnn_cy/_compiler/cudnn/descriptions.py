@@ -118,6 +118,13 @@ class Builder:
         self.add("OperationPointwise", pw_descriptor=inner, **dict(zip(names, (y, *operands), strict=False)), **scales)
         return y
 
+    def test(self, mode: str, shape: Shape, x: Description, other: Description) -> Description:
+        """Adds a comparison or a logical operation, and returns its virtual result in cuDNN's one-bit booleans."""
+        y = self.virtual(shape, b.DataType.BOOLEAN)
+        inner = describe("Pointwise", mode=b.PointwiseMode[mode], math_prec=b.DataType.BOOLEAN)
+        self.add("OperationPointwise", pw_descriptor=inner, ydesc=y, xdesc=x, bdesc=other)
+        return y
+
     def _tensor(
         self, dtype: str | b.DataType, shape: Shape, strides: Shape, alignment: int, **flags: Any
     ) -> Description:

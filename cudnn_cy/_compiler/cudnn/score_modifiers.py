@@ -7,14 +7,14 @@ from collections.abc import Callable, Sequence
 
 from cudnn_cy import bindings as b
 from cudnn_cy._compiler.context import Refused
-from cudnn_cy._compiler.cudnn.descriptions import Builder, Description, describe
+from cudnn_cy._compiler.cudnn.descriptions import Builder, Description
+from cudnn_cy._compiler.cudnn.faults.attention import ABSORBING
 from cudnn_cy._compiler.places import Place
 from cudnn_cy._ir import leaves, modifiers
 from cudnn_cy._ir.gradients import backward
 from cudnn_cy._ir.graph import Node, Value, ancestors
 from cudnn_cy._ir.pointwise import COMPARISONS, LOGICAL, POINTWISE
 
-_BIT = b.DataType.BOOLEAN
 _MODES = {name: name.upper() for name in ("add", "sub", "mul", "div", "neg", "abs", "exp", "log", "sqrt")}
 _MODES |= {"tanh": "TANH_FWD", "sigmoid": "SIGMOID_FWD", "maximum": "MAX", "minimum": "MIN"}
 _MODES |= {name: f"CMP_{name.upper()}" for name in COMPARISONS} | {"ne": "CMP_NEQ"}
@@ -24,7 +24,6 @@ _MIRRORED |= {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
 _OPPOSITE = {"eq": "ne", "ne": "eq", "lt": "ge", "ge": "lt", "gt": "le", "le": "gt"}
 _COMPUTED = ("float32", "int32")
 _READABLE = (*_COMPUTED, "float16", "bfloat16")
-_ABSORBING = 2.0**28
 
 
 class Translation:
@@ -71,12 +70,10 @@ class Translation:
         return self._computed(result, "float32")
 
     def _apply(self, mode: str, dtype: str, *operands: Description, **settings: int) -> Description:
-        y = self.builder.virtual(self.tensors[self.score].get("dimensions"), _BIT if dtype == "bool" else dtype)
-        if dtype != "bool":
-            return self.builder.pointwise(mode, y, *operands, precision=dtype, **settings)
-        inner = describe("Pointwise", mode=b.PointwiseMode[mode], math_prec=_BIT)
-        self.builder.add("OperationPointwise", pw_descriptor=inner, ydesc=y, xdesc=operands[0], bdesc=operands[1])
-        return y
+        shape = self.tensors[self.score].get("dimensions")
+        if dtype == "bool":
+            return self.builder.test(mode, shape, *operands)
+        return self.builder.pointwise(mode, self.builder.virtual(shape, dtype), *operands, precision=dtype, **settings)
 
     def _index(self, axis: int) -> Description:
         return self._apply("GEN_INDEX", "int32", self.tensors[self.score], axis=axis)
@@ -89,7 +86,7 @@ class Translation:
         number = leaves.literal_value(x)
         if number is None:
             raise Refused("the fused engines take no score_mod with arithmetic on booleans")
-        if _ABSORBING <= abs(number) < math.inf:
+        if ABSORBING <= abs(number) < math.inf:
             raise Refused("the fused engines can lose a row that score_mod hides with a finite number in place of -inf")
         return self.builder.number(number, 4, dtype)
 

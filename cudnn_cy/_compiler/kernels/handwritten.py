@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from cudnn_cy._compiler import places
 from cudnn_cy._compiler.kernels.calls import Job, KernelCall, text_of
@@ -21,6 +21,10 @@ if (data[1]) {
 }"""
 
 
+def defined(macros: Mapping[str, object]) -> str:
+    return "".join(f"#define {name} {value}\n" for name, value in macros.items())
+
+
 def call(
     node: Node, schedule: str, body: str, job: Job, threads: int, writes: Sequence[Place], numbers: str
 ) -> KernelCall:
@@ -30,7 +34,7 @@ def call(
         writes=list(writes),
         nodes=[node],
         schedule=schedule,
-        body="".join(f"#define {name} {value}\n" for name, value in definitions.items()) + f"// BODY\n{body}",
+        body=defined(definitions) + f"// BODY\n{body}",
         threads=(threads, 1),
         jobs=[job],
         is_batchable=False,

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from cudnn_cy._compiler.kernels import handwritten
 from cudnn_cy._compiler.kernels.calls import Job, KernelCall, text_of
-from cudnn_cy._compiler.kernels.schedules import THREADS
+from cudnn_cy._compiler.kernels.schedules import THREADS, power_of_two
 from cudnn_cy._compiler.kernels.statements import TYPES
 from cudnn_cy._compiler.places import Place, new_place
 from cudnn_cy._core import dtypes
@@ -43,14 +43,10 @@ def _call(
     threads: int = THREADS,
 ) -> KernelCall:
     """`arrays` are those that it reads, and those that it writes."""
-    text = "".join(f"#define {name} {value}\n" for name, value in definitions.items()) + body
+    text = handwritten.defined(definitions) + body
     job = Job([*arrays[0], *arrays[1]], struct.pack(f"{len(numbers)}q", *numbers.values()), blocks)
     writes = [place for place in arrays[1] if place]
     return handwritten.call(node, schedule, text, job, threads, writes, f"long long {', '.join(numbers)};")
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
 
 
 def sort(node: Node, x: Place, result: Place) -> list[KernelCall]:
@@ -74,9 +70,9 @@ def sort(node: Node, x: Place, result: Place) -> list[KernelCall]:
     kind: dict[str, object] = {"IS_MERGE": 0, "IS_FIRST": 1, "IS_REAL": int(dtypes.is_floating(x.dtype))}
     kind |= {"STORED": TYPES[x.dtype], "KEY": "unsigned long long" if is_long else "unsigned"}
     while True:
-        width = min(_power_of_two(length), TILE)
+        width = min(power_of_two(length), TILE)
         runs, kept = -(-length // width), min(count, width)
-        network = {"shift": width.bit_length() - 1, "reach": _power_of_two(kept)}
+        network = {"shift": width.bit_length() - 1, "reach": power_of_two(kept)}
         blocks = -(-rows * runs * width // TILE)
         x = add(x, runs, kept, kind, blocks, length=length, descending=node.params["descending"], **network)
         if runs == 1 or 4 * kept > TILE:
@@ -93,8 +89,8 @@ def scan(node: Node, x: Place, heads: Place | None, result: Place, multiprocesso
     """With `multiprocessors` of 0, no line is cut into parts."""
     axis = node.params["axis"]
     length, inner = x.shape[axis], math.prod(x.shape[axis + 1 :])
-    lines, step = x.size // length, min(_power_of_two(inner), 32)
-    along = min(_power_of_two(-(-length // ITEMS)), THREADS // step)
+    lines, step = x.size // length, min(power_of_two(inner), 32)
+    along = min(power_of_two(-(-length // ITEMS)), THREADS // step)
     groups, tiles = -(-lines * along // THREADS), -(-length // (along * ITEMS))
     parts = max(min(SCAN_BLOCKS * multiprocessors // groups, tiles), 1) if tiles > MOST_UNCUT_ROUNDS else 1
     rounds = -(-tiles // parts)

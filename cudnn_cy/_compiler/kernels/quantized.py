@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from cudnn_cy._compiler.kernels import handwritten
 from cudnn_cy._compiler.kernels.calls import Job, KernelCall, text_of
+from cudnn_cy._compiler.kernels.schedules import power_of_two
 from cudnn_cy._compiler.kernels.statements import TYPES
 from cudnn_cy._compiler.places import Place
 from cudnn_cy._core import dtypes
@@ -28,7 +29,7 @@ def takes(node: Node) -> bool:
 def product(node: Node, operands: Sequence[Place], result: Place) -> KernelCall:
     """The places are dense, aligned and row-major."""
     (x, weight, scales), (rows, columns), depth = operands, result.shape, operands[0].shape[1]
-    tile = min(1 << (rows - 1).bit_length(), TILE_ROWS)
+    tile = min(power_of_two(rows), TILE_ROWS)
     items = 2 if tile <= 2 else 1
     threads = max(min(1 << max(depth // (RUN * items), 1).bit_length() - 1, MOST_THREADS), 32)
     settings = {"RUN": RUN, "ROWS": tile, "COLUMNS": TILE_COLUMNS, "ITEMS": items}
@@ -37,7 +38,7 @@ def product(node: Node, operands: Sequence[Place], result: Place) -> KernelCall:
         "IS_FLOAT": int(dtypes.is_floating(weight.dtype)),
     }
     types = {"Factor": x, "Weight": weight, "Scale": scales, "Result": result}
-    body = "".join(f"#define {name} {value}\n" for name, value in settings.items())
+    body = handwritten.defined(settings)
     body += "".join(f"using {name} = {TYPES[place.dtype]};\n" for name, place in types.items())
     numbers = struct.pack(
         "6I", rows, columns, depth // RUN, node.params["block"][0], node.params["block"][1] // RUN, scales.shape[1]

@@ -184,7 +184,7 @@ def _transpose(kernel: Kernel) -> Schedule | None:
     return Schedule("transpose", lanes, items, (THREADS, 1), tiles, turned=turned, turned_lanes=turned_lanes, side=side)
 
 
-def _power_of_two(least: float) -> int:
+def power_of_two(least: float) -> int:
     return 1 << (max(math.ceil(least), 1) - 1).bit_length()
 
 
@@ -202,14 +202,14 @@ def _reduction(kernel: Kernel, multiprocessors: int, most_lanes: int, split: boo
         is_resident = passes > 1 and length <= MOST_ROW_THREADS * items
         most = MOST_ROW_THREADS if passes > 1 or (results * THREADS < filling and not split) else THREADS
         along = min(
-            _power_of_two(max(length / items, min(length, max(4 * (lanes.width > 1), filling / 2 / results)))), most
+            power_of_two(max(length / items, min(length, max(4 * (lanes.width > 1), filling / 2 / results)))), most
         )
         beside = max(THREADS // 2 // along, 1)
         threads = along, beside
     else:
         results, length, is_resident = kept.size // lanes.width, reduced.size, False
         line = min(CACHE_LINE // (lanes.width * access.itemsize), 32 if most_lanes > 1 else 8)
-        along = min(_power_of_two(min(filling / results, length / 2)), THREADS // min(line, results))
+        along = min(power_of_two(min(filling / results, length / 2)), THREADS // min(line, results))
         beside = -(-results // max(round(results * along / THREADS), -(-results // THREADS)))
         along = min(THREADS // beside, length) if along > 1 else 1
         threads = beside, along

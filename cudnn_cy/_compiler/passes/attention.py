@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from cudnn_cy._compiler.cudnn.attention import MOST_FEATURES
-from cudnn_cy._compiler.cudnn.faults.attention import HUGE_MASK
+from cudnn_cy._compiler.cudnn.faults.attention import ABSORBING, HUGE_MASK
 from cudnn_cy._compiler.passes import random
 from cudnn_cy._compiler.passes.sweep import Sweep
 from cudnn_cy._compiler.primitives import COPY
@@ -18,8 +18,7 @@ from cudnn_cy._ir.pointwise import cast, pointwise, where, widen
 from cudnn_cy._ir.reduction import reduce
 
 MOST_BLOCKS = 512
-# From the first on, a mask costs float32 scores digits. From the second on, it leaves them none.
-_COARSE, _ABSORBING = 2.0**10, 2.0**28
+_COARSE = 2.0**10  # from this size on, a mask costs float32 scores digits
 _HIDDEN = -(2.0**60)  # it absorbs any score, and stays exact when the engines scale it
 
 # Takes the operands, their settings, and arrays with a row for each query: the dropout mask, and perhaps a cotangent.
@@ -122,7 +121,7 @@ def tamed(x: Operands, settings: Settings) -> tuple[Value | None, Value | None]:
         where(pointwise("eq", pointwise("abs", top), math.inf), 0, pointwise("abs", top)),
         pointwise("eq", mask, top),
     )
-    absorbs, shifted = pointwise("ge", size, _ABSORBING), mask - where(pointwise("gt", size, _COARSE), top, 0)
+    absorbs, shifted = pointwise("ge", size, ABSORBING), mask - where(pointwise("gt", size, _COARSE), top, 0)
     ties = reduce("sum", cast(is_top, "float32"), [3]) * (x.scores_shape[3] // mask.shape[3])
     return cast(where(absorbs, where(is_top, _HIDDEN, -math.inf), shifted), x.bias.dtype), where(absorbs, ties, 0)
 

@@ -36,13 +36,7 @@ def _box(embedded: Value, shape: Sequence[int]) -> Box | None:
 
 
 def _is_all(x: Value, number: float) -> bool:
-    return leaves.literal_value(_base(x)) == number
-
-
-def _base(x: Value) -> Value:
-    while x.op in views.VIEWS:
-        x = x.node.inputs[0]
-    return x
+    return leaves.literal_value(views.base(x)) == number
 
 
 def _patch(y: Value) -> _Patch | None:

@@ -13,8 +13,7 @@ from cudnn_cy._compiler.primitives import COMBINE, COPY, UNFOLD
 from cudnn_cy._core import dtypes
 from cudnn_cy._ir import indexing, linear, pooling, promotion, tables, views
 from cudnn_cy._ir.graph import Node, Shape, Value
-from cudnn_cy._ir.leaves import literal
-from cudnn_cy._ir.pointwise import POINTWISE, cast, pointwise, where, widen
+from cudnn_cy._ir.pointwise import cast, pointwise, quotient, where, widen
 from cudnn_cy._ir.pooling import Windows
 from cudnn_cy._ir.reduction import reduce
 
@@ -130,8 +129,7 @@ def _covering(xs: Sequence[Value], windows: Windows, axis: int, length: int) -> 
         taken = [_taken(x, axis + 2, np.where(entries < 0, -1, entries % count)) for x in xs]
         return taken, tables.table(np.where(entries < 0, -1, entries // count), "int32")
     position = indexing.iota((1, length)) + padding
-    window = POINTWISE(position, literal(stride), mode="div", dtype=position.dtype, compute=position.dtype, weak=False)
-    window = window - indexing.iota((depth, 1))
+    window = quotient(position, stride) - indexing.iota((depth, 1))
     tap = position - window * stride
     flat = views.reshape(window, views.with_axis((1,) * rank, axis + 2, window.size))
     shapes = [(*x.shape[: axis + 2], depth, length, *x.shape[axis + 3 :]) for x in xs]

@@ -18,8 +18,9 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
 from cudnn_cy._api.fuse import fuse
 from cudnn_cy._tracing import nests
-from cudnn_cy.interop.torch import _table, _translation
-from cudnn_cy.interop.torch._table import RECURRENTS, RULES, SIZE, TENSOR
+from cudnn_cy.interop.torch import _translation
+from cudnn_cy.interop.torch._table import RECURRENTS, RULES
+from cudnn_cy.interop.torch._whole_calls import SIZE, TENSOR, statistics_of, whole_call
 
 _ATTENTION = "scaled_dot_product_attention.default"
 _POOLS = tuple(f"max_pool{rank}d.default" for rank in (1, 2, 3))
@@ -62,7 +63,7 @@ def _taking(device_type: str | None) -> Iterator[None]:
 
 def _fake_results(call: str, operands: Sequence[Any], sizes: Sequence[Any]) -> list[Any]:
     """With the strides of eager PyTorch, on which the model's later views rely."""
-    name, args, kwargs = _table.whole_call(call, operands, sizes)
+    name, args, kwargs = whole_call(call, operands, sizes)
     if name in RECURRENTS:
         x, states, (bidirectional, batch_first) = args[0], nests.leaves(args[1]), args[-2:]
         y = x.new_empty((x.shape[batch_first], x.shape[not batch_first], states[0].shape[-1] * (1 + bidirectional)))
@@ -71,7 +72,7 @@ def _fake_results(call: str, operands: Sequence[Any], sizes: Sequence[Any]) -> l
     with _taking(None):
         like = operator_of(name)(*args, **kwargs)
     y = like.new_empty_strided(like.shape, like.stride())
-    statistics = _table.statistics_of(name, args, y, torch.promote_types(y.dtype, torch.float32))
+    statistics = statistics_of(name, args, y, torch.promote_types(y.dtype, torch.float32))
     return [y, *(y.new_empty(shape, dtype=dtype) for shape, dtype in statistics)]
 
 
