@@ -92,6 +92,8 @@ def scaled_dot_product_attention(
         return full(shape, 0, q.dtype)
     # The compiler may shift a row of a bias, which only a softmax of that row alone does not notice.
     if score_mod is not None or (x.sinks and attn_mask is not None and attn_mask.dtype != "bool"):
+        if x.bias and attn_mask is not None and attn_mask.dtype == "bool":  # a wider mask might absorb the scores
+            x = x._replace(bias=cast(x.bias, "float16"))
         x, settings = _with_modifier(x, settings, score_mod)
     settings = settings._replace(has_bias=bool(x.bias), is_paged=bool(table), has_sinks=bool(x.sinks))
 

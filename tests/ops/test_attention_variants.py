@@ -205,7 +205,7 @@ def test_packed_sequences(run, rng, window, dtype):
 
 SLOPES = np.float32([0.5, 0.25, 0.125, 0.0625])
 DOCUMENTS = np.repeat(np.arange(4), [50, 3, 97, 50])
-RELATIVE = np.cos(np.arange(400, dtype=np.float32))
+RELATIVE = np.cos(np.arange(400)).astype(np.float16)
 
 
 def taken(library, table, index):
@@ -326,6 +326,29 @@ def test_the_unfused_route_in_blocks(rng, monkeypatch):
 def test_score_mod_is_fused_each_way(rng, name):
     steps = running.plan(modified(name, is_causal=True), *operands(rng)).steps
     assert [step.operations for step in steps if step.kind == "backend"] == [("attention",), ("attention_backward",)]
+
+
+def capped(q, k, v, dy, mask):
+    def layer(*xs):
+        return attention(*xs, mask, enable_gqa=True, score_mod=lambda score, *_: 2 * dnn.tanh(score / 2))
+
+    return differentiated(layer, dy, q, k, v)
+
+
+def test_a_finite_mask_that_hides_a_row_beside_score_mod(run, rng):
+    arrays, mask = operands(rng, 16, 24, "bfloat16"), np.zeros((16, 24))
+    mask[3] = -3e38
+    y, _, _, dv = run(capped, *arrays, array(mask, "bfloat16"))
+    wanted = reference(*values(arrays), score_mod=lambda f, s, b, h, i, j: f.where(i == 3, 0, 2 * f.tanh(s / 2)))
+    check([y, dv], [wanted[0], wanted[3]], "bfloat16", tolerance=LIMITS["bfloat16"])
+
+
+@pytest.mark.planning
+@pytest.mark.since("9.14")
+@pytest.mark.parametrize(("dtype", "fused"), [("bool", 2), ("bfloat16", 0), ("float32", 0)])
+def test_a_mask_that_could_do_so_is_kept_from_the_engines(rng, dtype, fused):
+    steps = running.plan(capped, *operands(rng, 16, 24, "bfloat16"), array(np.ones((16, 24)), dtype)).steps
+    assert sum(step.kind == "backend" for step in steps) == fused
 
 
 @pytest.mark.planning

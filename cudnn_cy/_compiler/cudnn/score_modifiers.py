@@ -44,7 +44,11 @@ class Translation:
         self.tensors: dict[Value, Description] = {}
         if unreadable := {place.dtype for place in extras} - set(_READABLE):
             raise Refused(f"the fused engines take no score_mod that reads {min(unreadable)}")
-        if self.score.node not in ancestors([self.result]):
+        nodes = ancestors([self.result])
+        terms = (x for node in nodes if node.name not in ("mul", "div") for x in node.inputs if x in self.places)
+        if any(x.dtype in ("float32", "bfloat16") for x in terms):  # float16 holds no number that absorbs a score
+            raise Refused("the fused engines can lose a row that score_mod hides with an array of float32 or bfloat16")
+        if self.score.node not in nodes:
             raise Refused("the fused engines take no score_mod that ignores the score")
 
     def forward(self, scores: Description) -> Description:
