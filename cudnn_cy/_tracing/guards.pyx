@@ -75,6 +75,6 @@ cdef class Guards:
         cdef Guard guard
         for guard in self.guards:
             if not guard.holds():
-                logging.getLogger("cudnn_cy").debug("%s is traced again, since %s has changed", self.name, guard.label)
+                logging.getLogger("cudnn_cy").debug("%s is traced again, since %s may have changed", self.name, guard.label)
                 return False
         return True

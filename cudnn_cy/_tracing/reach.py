@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import collections
 import contextvars
-import dis
 import functools
 import operator
 import sys
@@ -16,10 +15,12 @@ import threading
 import types
 import weakref
 from collections.abc import Hashable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from cudnn_cy._tracing import outside
+from cudnn_cy._tracing.bytecode import names_in
 from cudnn_cy._tracing.dispatch import Dispatcher
 from cudnn_cy._tracing.guards import MISSING, Guard, Kind
 from cudnn_cy._tracing.signature import Symbol
@@ -31,65 +32,35 @@ _ARITHMETIC = [side + name for name in ("add", "sub", "mul", "truediv", "pow", "
 _IMPLICIT = {f"__{name}__" for name in (*_PROTOCOLS.split(), *_ARITHMETIC)}
 _IMPLICIT |= {"forward", "_forward_hooks", "_forward_pre_hooks"}
 _CONSTRUCTORS = ("__init__", "__post_init__")
-_READERS_OF_ALL = {"vars", "__dict__", "asdict", "astuple", "attrgetter"}
 _MAPPINGS = (collections.UserDict, collections.ChainMap, types.MappingProxyType)
 _FUNCTIONS = (types.FunctionType, Dispatcher)  # which a class gives as they are
-_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_ATTR")
-
-
-class _Names(NamedTuple):
-    globals: frozenset[str]
-    attributes: frozenset[str]
-    modules: frozenset[str]
-    fragments: frozenset[str]  # of names that are put together for getattr; "" stands for any
-    items: frozenset[tuple[str, Any]]  # each name[constant]
-    wholes: frozenset[str]  # the names that are used in another way
-
-
-@functools.lru_cache(maxsize=4096)
-def _names_in(code: types.CodeType) -> _Names:
-    instructions = list(dis.get_instructions(code))
-
-    def named(*operations: str) -> frozenset[str]:
-        return frozenset(each.argval for each in instructions if each.opname in operations)
-
-    found, texts = named("LOAD_GLOBAL", "LOAD_NAME"), {x for x in code.co_consts if type(x) is str and x.isidentifier()}
-    attributes = named("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
-    reads_all = _READERS_OF_ALL & (found | attributes) or named("MATCH_CLASS")
-    fragments = {""} if reads_all else (texts or {""}) if found & {"getattr", "hasattr"} else ()
-    items, wholes = set(), set()
-    for at, load in enumerate(instructions):
-        if load.opname in _LOADS:
-            if _is_constant_subscript(*instructions[at + 1 : at + 3]):
-                items.add((load.argval, instructions[at + 1].argval))
-            else:
-                wholes.add(load.argval)
-    found |= texts if "globals" in found else set()
-    own = found, attributes, named("IMPORT_NAME"), fragments, items, wholes | named("LOAD_METHOD", "IMPORT_FROM")
-    inner = [_names_in(each) for each in code.co_consts if isinstance(each, types.CodeType)]
-    return _Names(*(frozenset().union(*parts) for parts in zip(own, *inner, strict=True)))
-
-
-def _is_constant_subscript(key: dis.Instruction, use: dis.Instruction | None = None) -> bool:
-    """From Python 3.14 on, a subscript is a BINARY_OP, and a small integer has a load of its own."""
-    if use is None or key.opname not in ("LOAD_CONST", "LOAD_SMALL_INT"):
-        return False
-    return use.opname == "BINARY_SUBSCR" or (use.opname, use.argrepr) == ("BINARY_OP", "[]")
+_WITHOUT_SETTINGS = {"builtins", "math", "numpy", "cudnn_cy", "logging"}
+_Key = tuple[Kind, int, Hashable]
 
 
 def _is_library(module: object) -> bool:
     return str(module).partition(".")[0] in _LIBRARIES
 
 
+def _is_array(kind: type) -> bool:
+    return hasattr(kind, "__dlpack__") or hasattr(kind, "__cuda_array_interface__")
+
+
 class Reach:
     """`guards` hold while nothing that can be read from `roots` has changed. `objects` are all those, by their id."""
 
     def __init__(self, roots: Iterable[object]) -> None:
-        self.guards: dict[Hashable, Guard] = {}
+        self.guards: dict[_Key, Guard] = {}
         self.objects: dict[int, Any] = {}
         self.arrays: list[Any] = []
         self.names: set[str] = set(_IMPLICIT)
         self.globals: set[str] = set()
+        self.libraries: set[str] = set()  # those of the modules and objects that were met
+        self.called: set[str] = set()  # the own names of their functions and classes
+        self.decides = False  # whether a computed value picks a branch or an item
+        self.has_iterator = False  # whose position is hidden
+        self._reads: set[str] = set(_IMPLICIT)
+        self._name_of: dict[_Key, str] = {}
         self._fragments: set[str] = set()
         self._texts: set[str] = set()
         self._items: dict[str, set[Any]] = {}
@@ -110,10 +81,26 @@ class Reach:
             for name, value in self._dicts:
                 self._named_dict(name, value)
 
+    def read_guards(self) -> list[Guard]:
+        """Leaves out what the code only counts up or appends to, and all that such a container holds."""
+        holders: dict[int, list[_Key]] = {}
+        for key, guard in self.guards.items():
+            holders.setdefault(id(guard.expected), []).append(key)
+
+        def is_read(key: _Key, below: frozenset[_Key] = frozenset()) -> bool:
+            if key in self._name_of:
+                return self._name_of[key] in self._reads
+            above = [each for each in holders.get(key[1], ()) if each not in below]
+            return not above or len(below) > 4 or any(is_read(each, below | {key}) for each in above)
+
+        return [guard for key, guard in self.guards.items() if is_read(key)]
+
     def _guard(self, kind: Kind, holder: Any, key: Any, label: str, name: str | None = None) -> None:
         """`name` is what the code calls the value."""
         if (kind, id(holder), key) not in self.guards:
             found = self.guards[kind, id(holder), key] = Guard(kind, holder, key, label)
+            if name:
+                self._name_of[kind, id(holder), key] = name
             if name and type(found.expected) is dict:
                 self._dicts.append((name, found.expected))
             else:
@@ -135,7 +122,12 @@ class Reach:
 
     def _visit(self, value: Any) -> None:
         kind = type(value)
-        if hasattr(kind, "__dlpack__") or hasattr(kind, "__cuda_array_interface__"):
+        if _is_library(library := outside.library_of(value)) and library != "builtins":
+            self.libraries.add(library)
+            if issubclass(kind, type | types.FunctionType | types.BuiltinFunctionType):
+                self.called.add(value.__name__)
+        self.has_iterator |= hasattr(kind, "__next__") and _is_library(kind.__module__)
+        if _is_array(kind):
             self.arrays.append(value)
         elif kind is types.FunctionType:
             self._function(value)
@@ -184,11 +176,13 @@ class Reach:
         if _is_library(function.__globals__.get("__name__")):  # it may be a wrapper of the caller's function
             self._pending += (Guard(Kind.CELL, cell, None, "").expected for cell in cells)
             return
-        names = _names_in(code)
+        names = names_in(code)
         self.names |= names.attributes
         self.globals |= names.globals
         self._fragments |= names.fragments
         self._wholes |= names.wholes
+        self._reads |= names.reads
+        self.decides |= bool(names.decisions)
         for name, key in names.items:
             self._items.setdefault(name, set()).add(key)
         self._namespaces += [function] * bool(vars(function))
@@ -197,6 +191,19 @@ class Reach:
         for name in names.globals & function.__globals__.keys():
             self._guard(Kind.ITEM, function.__globals__, name, name, name)
         self._pending += function.__defaults__, function.__kwdefaults__, *map(sys.modules.get, names.modules)
+        scope = {name: sys.modules.get(name) for name in names.modules}
+        scope |= {name: function.__globals__[name] for name in names.globals & function.__globals__.keys()}
+        for name, cell in zip(code.co_freevars, cells, strict=True):
+            scope[name] = self.guards[Kind.CELL, id(cell), None].expected
+        for name, *path in names.paths:
+            if name in scope:
+                self._setting(scope[name], tuple(path), name)
+
+    def _setting(self, root: object, path: tuple[str, ...], name: str) -> None:
+        library, key = outside.library_of(root), (Kind.RESULT, 0, (id(root), path))
+        is_candidate = _is_library(library) and library not in _WITHOUT_SETTINGS and key not in self.guards
+        if is_candidate and not _is_array(type(root)) and (read := outside.setting(root, path)):
+            self.guards[key] = Guard(Kind.RESULT, read, None, ".".join((name, *path)))
 
     def _instance(self, value: Any) -> None:
         kind = type(value)
@@ -210,6 +217,8 @@ class Reach:
     def _is_named(self, name: object) -> bool:
         is_public = isinstance(name, str) and not name.startswith("__")
         is_computed = is_public and any(name in self._texts or part in str(name) for part in self._fragments)
+        if is_computed:
+            self._reads.add(str(name))
         return name in self.names or is_computed
 
     def _attributes(self, value: Any) -> None:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import pickle
 import random
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,13 +16,15 @@ import numpy as np
 from cudnn_cy._core import dtypes, inspection
 from cudnn_cy._core.array import ArrayBase
 from cudnn_cy._core.shapes import reach_back
+from cudnn_cy._tracing import nests, outside
 from cudnn_cy._tracing.guards import Guard, Guards, Kind
 from cudnn_cy._tracing.reach import Reach
 from cudnn_cy._tracing.torch_origins import Origins
-from cudnn_cy._tracing.trace import Trace
+from cudnn_cy._tracing.trace import Trace, Traced
 
 ALWAYS_GUARDED = 1 << 20  # bytes of a NumPy array
-_HOST_READS = {"float", "int", "bool", "item", "tolist", "math"}  # names in code that takes numbers out of an array
+# Names in code that may take numbers out of an array.
+_HOST_READS = {"float", "int", "bool", "item", "tolist", "math", "range", "round", "sorted", "str"}
 _GENERATORS = {"default_rng", "RandomState", "Generator"}
 _REMEDY = "Compute it with cudnn_cy's functions, pass it as an argument, or make it a cudnn_cy.constant if it is fixed."
 
@@ -30,7 +34,8 @@ def watching(trace: Trace, roots: Sequence[object]) -> Iterator[None]:
     """Around the function's run. It adds to the trace's conditions, or raises ValueError."""
     before, origins = Reach(roots), Origins(trace.name)
     states, contents = _random_states(before), {id(x): _guard_of(x) for x in before.arrays if _is_small(x)}
-    with origins.tracking():
+    packages = {_package(x) for x in before.arrays if _is_host_readable(x)}
+    with origins.tracking(), _without_cupy_reads(trace.name) if "cupy" in packages else contextlib.nullcontext():
         yield
     after = Reach(roots)
     lifted, readable = {id(x) for x in trace.closed_arrays}, [x for x in before.arrays if _is_host_readable(x)]
@@ -38,7 +43,8 @@ def watching(trace: Trace, roots: Sequence[object]) -> Iterator[None]:
     new = [x for x in trace.closed_arrays if id(x) not in before.objects]
     own += (x for x in new if id(x) in after.objects and _is_host_readable(x))
     made = [x for x in own if not any(_overlap(x, other) for other in readable)]
-    if states != _random_states(before) and (made or trace.snapshotted <= before.objects.keys()):
+    makes_constants = not trace.snapshotted <= before.objects.keys()
+    if states != _random_states(before) and (made or not makes_constants):
         raise ValueError(f"{trace.name}: it draws a random number on the host, which would never change. {_REMEDY}")
     stale = [x for x in made if _may_be_stale(x, after.names | after.globals, readable)]
     if stale := stale or [x for x in new if _library(x) == "torch" and origins.is_stale(x)]:
@@ -48,7 +54,10 @@ def watching(trace: Trace, roots: Sequence[object]) -> Iterator[None]:
         )
     # An operand may change at every call, and a large array is slow to read. They need a sign of work on the host.
     computes = bool(made or origins.has_numpy or trace.has_numpy_scalars or _HOST_READS & (after.names | after.globals))
-    guards = _lasting(before, after)
+    computes |= after.decides
+    guards = after.read_guards()
+    if cause := _single_use(before, after, bool(packages - {"numpy", "cupy"}), makes_constants):
+        guards = [Guard(Kind.RESULT, object, None, cause)]  # no new object is the former one
     for x in (x for x in after.arrays if isinstance(x, np.ndarray) and id(x) not in trace.snapshotted):
         is_written = id(x) in contents and not contents[id(x)].holds()  # then each call must run the function
         if is_written or computes or (_is_small(x) and id(x) not in lifted):
@@ -69,19 +78,37 @@ def _may_be_stale(array: Any, names: set[str], readable: Sequence[Any]) -> bool:
     return has_sources or "random" in names
 
 
-def _lasting(before: Reach, after: Reach) -> list[Guard]:
-    """Not what the function counts or collects itself, or each trace would undo those of its other signatures."""
-    changed = {key: guard for key, guard in before.guards.items() if not guard.holds()}
-    counted = {key for key, guard in changed.items() if isinstance(guard.expected, int | frozenset)}
-    grown = {id(guard.holder) for guard in changed.values() if isinstance(guard.holder, list)}
-    new = {id(guard.holder) for guard in changed.values() if guard.kind == Kind.LENGTH}
-    return [
-        guard
-        for key, guard in after.guards.items()
-        if key not in counted
-        and id(guard.holder) not in grown
-        and not (id(guard.holder) in new and key not in before.guards and isinstance(guard.expected, int))
-    ]
+def _single_use(before: Reach, after: Reach, has_others: bool, makes_constants: bool) -> str | None:
+    """What the function reads that no guard can hold still, if anything. It is then traced at each call."""
+    for guard in before.read_guards():
+        if not guard.holds() and not (_is_scratch(guard.expected) and _is_scratch(guard.read())):
+            return f"{guard.label}, which it writes,"
+    names = after.names | after.globals
+    if after.has_iterator or after.globals & {"open", "input"}:
+        return "a file or an iterator"
+    if has_others and (after.decides or names & {*_HOST_READS, "copy_to_host"}):
+        return "an array that it may read on the host"
+    return outside.changing(after.libraries, after.names | after.called, makes_constants)
+
+
+def _is_scratch(value: object) -> bool:
+    """Tensors of a trace cannot be read in a later one."""
+    return all(isinstance(leaf, Traced) and leaf.trace is not None for leaf in nests.leaves(value))
+
+
+@contextlib.contextmanager
+def _without_cupy_reads(name: str) -> Iterator[None]:
+    cupyx = importlib.import_module("cupyx")
+    with contextlib.ExitStack() as stack:
+        with warnings.catch_warnings(action="ignore"):  # it is deprecated, and nothing takes its place
+            stack.enter_context(cupyx.allow_synchronize(False))
+        try:
+            yield
+        except cupyx.DeviceSynchronized as error:
+            raise ValueError(
+                f"{name}: it reads a CuPy array's elements while it is traced. That happens only once, so later calls "
+                "would use stale values. Use the array itself, or read it outside the function."
+            ) from error
 
 
 def _library(array: object) -> str:
@@ -92,6 +119,11 @@ def _is_host_readable(array: Any) -> bool:
     """Whether a function could compute from it unseen. JAX's never change, and we see ours and PyTorch's being read."""
     roots = {kind.__module__.partition(".")[0] for kind in type(array).__mro__}
     return not isinstance(array, ArrayBase) and roots.isdisjoint(("torch", "jax", "jaxlib"))
+
+
+def _package(array: object) -> str:
+    roots = [kind.__module__.partition(".")[0] for kind in type(array).__mro__]
+    return next((each for each in roots if each in ("numpy", "cupy")), roots[0])
 
 
 def _is_small(array: Any) -> bool:

@@ -4,9 +4,14 @@ import collections
 import contextlib
 import contextvars
 import dataclasses
+import datetime
 import functools
+import itertools
+import os
+import pathlib
 import random
 import threading
+import time
 import types
 
 import numpy as np
@@ -17,6 +22,7 @@ from cudnn_cy import layers
 
 X = np.ones(4, np.float32)
 RATE = 2.0
+LARGE, RNG = np.ones(1 << 19, np.float32), np.random.default_rng()
 
 
 def of_a_cell():
@@ -35,6 +41,11 @@ def of_a_global():
 
     globals().update(RATE=2.0)
     return lambda x: helper(x), lambda: globals().update(RATE=5.0)
+
+
+def of_the_environment():
+    os.environ["CUDNN_CY_TEST_RATE"] = "2"
+    return lambda x: x * float(os.environ["CUDNN_CY_TEST_RATE"]), lambda: os.environ.update(CUDNN_CY_TEST_RATE="5")
 
 
 def held_by(make, read, write):
@@ -98,11 +109,6 @@ def local():
     return state
 
 
-def clamped(model, x):
-    model.scale = max(model.scale, 2.0)
-    return x * model.scale
-
-
 def setting(name, value=5.0):
     return lambda holder: setattr(holder, name, value)
 
@@ -152,7 +158,10 @@ CASES = {
         lambda: contextvars.ContextVar("v"), lambda v, x: x * v.get(2.0), lambda v: v.set(5.0) and None
     ),
     "all fields": held_by(Slotted, lambda s, x: x * dataclasses.astuple(s)[0], setting("scale")),
-    "a float that the body writes": held_by(lambda: Slotted(1.0), clamped, setting("scale")),
+    "a branch on an operand": held_by(X.copy, lambda w, x: x * w * (2 if w[0] < 3 else 1), lambda w: w.fill(5)),
+    "one on a large array": held_by(LARGE.copy, lambda w, x: x * (2 if w.max() < 3 else 5), lambda w: w.fill(5)),
+    "an item that it picks": held_by(LARGE.copy, lambda w, x: x * (2, 5)[w.argmax()], lambda w: w.put(1, 5)),
+    "the environment": of_the_environment,
 }
 
 
@@ -207,10 +216,12 @@ def test_a_write_with_numpy_is_not_lost():
 
 
 def test_what_the_function_counts_itself_traces_nothing():
-    state = types.SimpleNamespace(count=0, seen={}, shapes=set())
+    state, counts = types.SimpleNamespace(count=0, seen={}, shapes=set()), [0]
 
     def function(x):
         state.count += 1
+        counts[0] += 1
+        time.sleep(0)
         state.seen[x.shape] = state.seen.get(x.shape, 0) + 1
         state.shapes.add(x.shape)
         return x + 1
@@ -219,7 +230,83 @@ def test_what_the_function_counts_itself_traces_nothing():
     assert [call(x) for x in (X, X[:2], X, X[:2])] == [1, 2, 2, 2]
 
 
-LARGE, RNG = np.ones(1 << 19, np.float32), np.random.default_rng()
+class Stateful:
+    def __init__(self):
+        self.step, self.rate, self.is_odd, self.history, self.numbers = 0, 0.5, False, [], itertools.count(1)
+        self.table = {"step": 0}
+
+    def counting(self, x):
+        self.step += 1
+        return x * self.step
+
+    def counting_an_item(self, x):
+        self.table["step"] += 1
+        return x * self.table["step"]
+
+    def swapping(self, x):
+        self.step, former = self.step + 1, self.step
+        return x * (former + 1)
+
+    def growing(self, x):
+        self.rate = self.rate * 2 if self.rate < 2 else 3.0
+        return x * self.rate
+
+    def filling(self, x):
+        self.history.append(x)
+        return x * len(self.history)
+
+    def iterating(self, x):
+        return x * next(self.numbers)
+
+    def starting(self, x):
+        self.rate = max(self.rate, 2.0)
+        return x * self.rate
+
+    def keeping(self, x):
+        self.history = [x + 1]
+        return self.history[0] * 2
+
+
+EVOLVING = ["counting", "counting_an_item", "swapping", "growing", "filling", "iterating"]
+
+
+@pytest.mark.parametrize("name", [*EVOLVING, "starting", "keeping"])
+def test_state_that_the_function_changes_and_reads_is_followed_until_it_rests(name):
+    call = counted(getattr(Stateful(), name))
+    assert [call() for _ in range(3)] == {"starting": [1, 2, 2], "keeping": [1, 1, 1]}.get(name, [1, 2, 3])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", EVOLVING)
+def test_each_call_has_its_own_state(name):
+    fused = dnn.fuse(getattr(Stateful(), name))
+    assert [fused(X)[0] for _ in range(3)] == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * time.time(),
+        lambda x, now=time.perf_counter: x * now(),
+        lambda x: x * datetime.datetime.now().second,
+        lambda x: x * np.random.default_rng().random(),
+        lambda x: x * len(pathlib.Path(__file__).read_text()),
+        lambda x: x * os.urandom(1)[0],
+    ],
+)
+def test_the_clock_files_and_new_generators_are_read_at_each_call(function):
+    call = counted(function)
+    assert [call(), call(), call()] == [1, 2, 3]
+
+
+def test_pytorch_s_switches_are_guarded(monkeypatch):
+    torch = pytest.importorskip("torch")
+    call = counted(lambda x: x * torch.is_grad_enabled() + torch.backends.cudnn.benchmark)
+    assert [call(), call()] == [1, 1]
+    with torch.no_grad():
+        assert [call(), call()] == [2, 2]
+        monkeypatch.setattr(torch.backends.cudnn, "benchmark", not torch.backends.cudnn.benchmark)
+        assert [call(), call()] == [3, 3]
 
 
 @pytest.mark.parametrize(
@@ -297,7 +384,8 @@ def test_a_module_s_mode_and_cupy_s_arithmetic():
     module, w, own = torch.nn.Sequential(Module()), cupy.ones(4, "f"), dnn.asarray(X)
     assert [each(X)[0] for each in (module, module)] + [module.eval()(X)[0]] == [2, 2, 5]
     assert dnn.fuse(lambda x: x * w[::-1])(X).tolist() == [1] * 4
-    for function in (lambda x: x * (w * 2), lambda x: x * own.tolist()[0]):
+    reads = lambda x: x * float(w[0]), lambda x: x if w[0] > 0 else -x, lambda x: x * own.tolist()[0]
+    for function in (lambda x: x * (w * 2), *reads):
         with pytest.raises(ValueError, match="stale"):
             dnn.fuse(function)(X)
 

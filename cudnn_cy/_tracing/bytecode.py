@@ -1,0 +1,101 @@
+"""What a function's bytecode names, in every branch."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import itertools
+import types
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+_READERS_OF_ALL = {"vars", "__dict__", "asdict", "astuple", "attrgetter"}
+_VARIABLES = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
+_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
+_LOADS = (*_VARIABLES, "LOAD_ATTR")
+_CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
+_COLLECTORS = {"append", "add", "extend", "appendleft"}
+_FILLER = ("EXTENDED_ARG", "TO_BOOL", "NOT_TAKEN", "NOP")
+
+
+class Names(NamedTuple):
+    globals: frozenset[str]
+    attributes: frozenset[str]
+    modules: frozenset[str]
+    fragments: frozenset[str]  # of names that are put together for getattr; "" stands for any
+    items: frozenset[tuple[str, Any]]  # each name[constant]
+    wholes: frozenset[str]  # the names that are used in another way
+    reads: frozenset[str]  # the names that are loaded for more than their own update, as in `calls += 1`
+    paths: frozenset[tuple[str, ...]]  # each variable.attribute.attribute
+    decisions: frozenset[str]  # the instructions by which a computed value picks a branch or an item
+
+
+@functools.lru_cache(maxsize=4096)
+def names_in(code: types.CodeType) -> Names:
+    steps = [each for each in dis.get_instructions(code) if each.opname not in _FILLER]
+
+    def named(*operations: str) -> frozenset[str]:
+        return frozenset(each.argval for each in steps if each.opname in operations)
+
+    found, texts = named("LOAD_GLOBAL", "LOAD_NAME"), {x for x in code.co_consts if type(x) is str and x.isidentifier()}
+    attributes = named(*_ATTRIBUTES, "LOAD_SUPER_ATTR", "IMPORT_FROM")
+    reads_all = _READERS_OF_ALL & (found | attributes) or named("MATCH_CLASS")
+    fragments = {""} if reads_all else (texts or {""}) if found & {"getattr", "hasattr"} else ()
+    items, wholes = set(), set(named("LOAD_METHOD", "IMPORT_FROM"))
+    for at, load in enumerate(steps):
+        if load.opname in _LOADS:
+            if steps[at + 1].opname in _CONSTANTS and _is_subscript(steps[at + 2]):
+                items.add((load.argval, steps[at + 1].argval))
+            else:
+                wholes.add(load.argval)
+    computed = texts if "globals" in found else set()
+    updates = set(_updates(steps))
+    reads = {x.argval for x in steps if x.opname in (*_VARIABLES, *_ATTRIBUTES) and x.offset not in updates}
+    reads |= computed | named("LOAD_SUPER_ATTR", "IMPORT_FROM")
+    decisions = {use.opname for value, use in itertools.pairwise(steps) if _decides(value, use)}
+    own = found | computed, attributes, named("IMPORT_NAME"), fragments, items, wholes, reads, _paths(steps), decisions
+    inner = [names_in(each) for each in code.co_consts if isinstance(each, types.CodeType)]
+    return Names(*(frozenset().union(*parts) for parts in zip(own, *inner, strict=True)))
+
+
+def _is_subscript(step: dis.Instruction) -> bool:
+    """From Python 3.14 on, a subscript is a BINARY_OP."""
+    return step.opname == "BINARY_SUBSCR" or (step.opname, step.argrepr) == ("BINARY_OP", "[]")
+
+
+def _decides(value: dis.Instruction, use: dis.Instruction) -> bool:
+    if _is_subscript(use):
+        return value.opname not in (*_CONSTANTS, "BUILD_SLICE", "BUILD_TUPLE")
+    return any(test in use.opname for test in ("IF_TRUE", "IF_FALSE", "UNARY_NOT")) and value.opname != "IS_OP"
+
+
+def _paths(steps: Sequence[dis.Instruction]) -> Iterator[tuple[str, ...]]:
+    for at, step in enumerate(steps):
+        if step.opname in _VARIABLES or (step.opname.startswith("LOAD_FAST") and isinstance(step.argval, str)):
+            following = (steps[n] for n in range(at + 1, len(steps)))
+            yield step.argval, *(x.argval for x in itertools.takewhile(lambda x: x.opname in _ATTRIBUTES, following))
+
+
+def _updates(steps: Sequence[dis.Instruction]) -> Iterator[int]:
+    """The offsets of the loads whose value only goes back to where it came from."""
+    statement: list[dis.Instruction] = []
+    for previous, step in itertools.pairwise(steps):
+        if step.opname in _ATTRIBUTES and step.argval in _COLLECTORS:
+            yield previous.offset
+        statement.append(step)
+        if step.opname.startswith(("STORE_", "POP_", "JUMP_", "RETURN_", "RESUME", "FOR_ITER")):
+            is_whole = sum(dis.stack_effect(each.opcode, each.arg) for each in statement) == 0
+            if is_whole and (target := _target(step, statement)):
+                yield from (each.offset for each in statement if each.argval == target)
+            statement = []
+
+
+def _target(store: dis.Instruction, statement: Sequence[dis.Instruction]) -> str | None:
+    """The name that an assignment writes, or of the container whose item it writes."""
+    if store.opname in ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF"):
+        return str(store.argval)
+    if store.opname != "STORE_SUBSCR" or store.positions is None or store.positions.col_offset is None:
+        return None
+    start = store.positions[::2]
+    loads = [x for x in statement if x.opname in _LOADS and x.positions and x.positions[::2] == start]
+    return str(loads[-1].argval) if loads else None
