@@ -17,7 +17,7 @@ import numpy as np
 
 import cudnn_cy as dnn
 
-PAGE = 16  # positions
+PAGE = 64  # positions
 SMALL = {"vocab_size": 1000, "hidden_size": 256, "intermediate_size": 688, "num_hidden_layers": 2}
 SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 

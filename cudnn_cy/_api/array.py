@@ -17,6 +17,10 @@ from cudnn_cy._tracing.trace import Traced, active_trace
 _MAX_BYTES_SHOWN = 1 << 24
 
 
+def _is_plain_slice(item: object) -> bool:
+    return type(item) is slice and item.step is None and {type(item.start), type(item.stop)} <= {int, type(None)}
+
+
 class DeviceArray(core.ArrayBase, Operators):
     """An array in GPU memory, made by `asarray` or `empty`.
 
@@ -39,6 +43,17 @@ class DeviceArray(core.ArrayBase, Operators):
         except RuntimeError:  # during a capture, or in a forked child
             return f"DeviceArray({facts})"
         return f"DeviceArray({values}, {facts})"
+
+    def __getitem__(self, index: object) -> Any:
+        """The elements that integers, slices, None, Ellipsis and arrays or lists of integers select."""
+        key = index if type(index) is tuple else (index,)
+        if active_trace() or len(key) > self.ndim or not all(map(_is_plain_slice, key)):
+            return super().__getitem__(index)
+        # A slice of a cache may have new bounds in every call, and tracing it would take longer than its reader does.
+        runs = [range(size)[item] for size, item in zip(self.shape, key, strict=False)]
+        shape = (*map(len, runs), *self.shape[len(runs) :])
+        offset = sum(run.start * stride for run, stride in zip(runs, self.strides, strict=False))
+        return core.view_of(self, shape, self.strides, offset) if 0 not in shape else super().__getitem__(index)
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec or not self.ndim else str(self)

@@ -25,10 +25,10 @@ class Lowering:
         self._copies: dict[tuple[Place, Order], Place] = {}
         self._copiers: defaultdict[Buffer, list[Call]] = defaultdict(list)
 
-    def copy(self, source: Place, target: Place) -> None:
+    def copy(self, source: Place, target: Place, times: int = 1) -> None:
         """`source` may be a number on the host, or of a shape that broadcasts."""
         if target.size:
-            self.calls.append(kernel_calls.copy(source.broadcast(target.shape), target, self.target))
+            self.calls.append(kernel_calls.copy(source.broadcast(target.shape), target, self.target, times))
             self._copiers[target.buffer].append(self.calls[-1])
 
     def copies_for(self, reads: Sequence[Place], given: Collection[Buffer]) -> list[Call]:

@@ -76,6 +76,7 @@ def plan(request: Request, context: Context, watch: Watcher = lambda *_: None) -
     rewritten = sweep.exhaustively(sweep.merge_repeats(traced), rewrites.EARLY, context, known)
     watch("rewrite", rewritten, {})
     while True:
+        refused = len(context.refusals)
         program = sweep.exhaustively(rewritten, DECOMPOSITIONS, context, known)
         watch("decompose", program, {})
         program = sweep.merge_repeats(program) if program is not rewritten else program
@@ -86,6 +87,7 @@ def plan(request: Request, context: Context, watch: Watcher = lambda *_: None) -
         watch("partition", groups, placed)
         if lowering := lower.lower(groups, placed, context):
             return _delivered(lowering, program, inputs, orders, overlaps)
+        assert len(context.refusals) > refused, "no pass avoids the step that was refused"
 
 
 def _without_twins(program: Program, overlaps: Collection[Overlap]) -> tuple[Program, Collection[Overlap]]:

@@ -8,6 +8,7 @@ from cudnn_cy._core import loader
 ENGINE_WORKSPACE = 90200  # before it, only a built plan tells its workspace
 PAGED_CACHE = 90500
 DEVICE_PROPERTIES = 90800
+SINKS = 91300
 EXPERTS = 91800
 
 

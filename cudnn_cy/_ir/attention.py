@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cudnn_cy._core import dtypes
-from cudnn_cy._ir import indexing, modifiers, promotion
+from cudnn_cy._ir import indexing, modifiers, packing, promotion
 from cudnn_cy._ir.gradients import backward
 from cudnn_cy._ir.graph import Node, Primitive, Shape, Value
 from cudnn_cy._ir.leaves import constant
@@ -41,6 +41,8 @@ class Settings(NamedTuple):
     has_sinks: bool = False
     modifier: modifiers.Modifier = ()  # it excludes a bias
     has_clean_padding: bool = False  # the operands are finite past the lengths too
+    longest: tuple[int, int] | None = None  # the most queries and keys of a packed sequence; it needs lengths
+    has_scales: bool = False  # only the compiler sets it
 
     @property
     def gives_scores(self) -> bool:
@@ -61,6 +63,10 @@ class Operands(NamedTuple):
     page_table: Value | None = None  # int32, (batch, 1, pages of a sequence, 1), all in range
     sinks: Value | None = None  # (1, heads, 1, 1)
     extras: tuple[Value, ...] = ()  # what the modifier reads; they broadcast to the scores
+    # For packed sequences, where those of the queries and of the keys lie: see packing.py. The log-sum-exp is padded.
+    edges: tuple[Value, ...] = ()
+    scales: tuple[Value, ...] = ()  # for fp8: single numbers that multiply the scores and the result
+    longest: tuple[int, int] | None = None
 
     @staticmethod
     def of(values: Sequence[Value], settings: Settings) -> Operands:
@@ -68,15 +74,18 @@ class Operands(NamedTuple):
         rest, lengths = iter(values[3:]), settings.has_lengths
         flags = settings.has_bias, settings.dropout, lengths, lengths, settings.is_paged, settings.has_sinks
         optional: list[Any] = [next(rest) if is_there else None for is_there in flags]
-        optional.append(tuple(itertools.islice(rest, modifiers.count_of_extras(settings.modifier))))
+        counts = modifiers.count_of_extras(settings.modifier), 2 * bool(settings.longest), 2 * settings.has_scales
+        optional += [*(tuple(itertools.islice(rest, count)) for count in counts), settings.longest]
         return Operands(values[0], values[1], values[2], *optional)
 
     @property
     def present(self) -> list[Value]:
-        return [value for value in (*self[:-1], *self.extras) if value is not None]
+        return [value for value in (*self[:-4], *self.extras, *self.edges, *self.scales) if value is not None]
 
     @property
     def scores_shape(self) -> Shape:
+        if self.longest:
+            return self.edges[0].size - 1, self.q.shape[1], *self.longest
         return (*self.q.shape[:3], self.k.shape[2] * (self.page_table.shape[2] if self.page_table else 1))
 
     @property
@@ -120,8 +129,9 @@ def part(x: Operands, settings: Settings, axis: int, start: int, size: int) -> t
     ), settings
 
 
-def _forward_shapes(q: Value, k: Value, v: Value, *_: Value, settings: Settings) -> list[tuple[Shape, str]]:
-    return [((*q.shape[:3], v.shape[3]), q.dtype), ((*q.shape[:3], 1), statistics_dtype(q, settings))]
+def _forward_shapes(*values: Value, settings: Settings) -> list[tuple[Shape, str]]:
+    q, v, rows = values[0], values[2], Operands.of(values, settings).scores_shape[:3]
+    return [((*q.shape[:3], v.shape[3]), q.dtype), ((*rows, 1), statistics_dtype(q, settings))]
 
 
 def statistics_dtype(q: Value, settings: Settings) -> str:
@@ -159,7 +169,7 @@ def _all(conditions: Sequence[Value]) -> Value | None:
 
 def _diagonal(x: Operands, settings: Settings) -> Value:
     """For each query, the key that its band is counted from."""
-    rows = positions(2, x.q.shape[2])
+    rows = positions(2, x.scores_shape[2])
     return (
         rows + (x.key_lengths - x.query_lengths)
         if x.key_lengths and x.query_lengths and settings.is_bottom_right
@@ -181,7 +191,7 @@ def live_queries(x: Operands, settings: Settings) -> Value | None:
     if not (x.query_lengths and x.key_lengths):
         return None
     diagonal = _diagonal(x, settings)
-    conditions = [pointwise("lt", positions(2, x.q.shape[2]), x.query_lengths), pointwise("gt", x.key_lengths, 0)]
+    conditions = [pointwise("lt", positions(2, x.scores_shape[2]), x.query_lengths), pointwise("gt", x.key_lengths, 0)]
     conditions += [] if settings.left is None else [pointwise("lt", diagonal - settings.left, x.key_lengths)]
     return _all(conditions + ([] if settings.right is None else [pointwise("ge", diagonal + settings.right, 0)]))
 
@@ -196,7 +206,45 @@ def live_keys(x: Operands) -> Value | None:
 def defined(x: Operands, settings: Settings, op: Primitive) -> list[Value | None]:
     """For each result, True where a fused engine writes it. None stands for everywhere."""
     queries, keys = live_queries(x, settings), live_keys(x)
-    return [queries, queries] if op is ATTENTION else [queries, keys, keys, seen_by(x, settings)]
+    masks = [queries, queries] if op is ATTENTION else [queries, keys, keys, seen_by(x, settings)]
+    return _repacked(x, op, masks) if x.longest else masks
+
+
+def padded_like(x: Operands, value: Value, side: int) -> Value:
+    """A packed array that has a row for each query (side 0) or key (side 1)."""
+    return packing.padded(value, x.edges[side], x.scores_shape[2 + side])
+
+
+def sides_of(op: Primitive) -> tuple[int, ...]:
+    """Of the results that are packed, which come first."""
+    return (0,) if op is ATTENTION else (0, 1, 1)
+
+
+def _repacked(x: Operands, op: Primitive, results: Sequence[Any]) -> list[Any]:
+    pairs = zip(results, sides_of(op), strict=False)
+    made = [packing.packed(y, x.edges[side], x[side].shape[2], x.scores_shape[2 + side]) for y, side in pairs]  # type: ignore[union-attr]
+    return [*made, *results[len(made) :]]
+
+
+def unpacked(inputs: Sequence[Value], settings: Settings) -> tuple[list[Value], Settings]:
+    """The operands of the same step on a padded batch."""
+    x = Operands.of(inputs, settings)
+    plain = x._replace(q=padded_like(x, x.q, 0), k=padded_like(x, x.k, 1), v=padded_like(x, x.v, 1), edges=())
+    saved = [each if role == 1 else padded_like(x, each, 0) for role, each in enumerate(inputs[len(x.present) :])]
+    return [*plain.present, *saved], settings._replace(longest=None)
+
+
+def through_padding(op: Primitive, inputs: Sequence[Value], settings: Settings) -> list[Value]:
+    """The results of a step on packed sequences."""
+    operands, plain = unpacked(inputs, settings)
+    return _repacked(Operands.of(inputs, settings), op, op.apply(*operands, settings=plain))
+
+
+def without_scales(inputs: Sequence[Value], settings: Settings) -> tuple[list[Value], Settings]:
+    """The operands of the same step in a wide type."""
+    x = Operands.of(inputs, settings)
+    q, k, v = map(widen, inputs[:3])
+    return x._replace(q=q * x.scales[0], k=k, v=v * x.scales[1], scales=()).present, settings._replace(has_scales=False)
 
 
 def only(is_kept: Value | None, x: Value, otherwise: float = 0) -> Value:
@@ -358,5 +406,6 @@ def _(node: Node, dy: Value | None, dstatistics: Value | None) -> list[Value | N
 @ATTENTION_BACKWARD.gradient
 def _(node: Node, *cotangents: Value | None) -> list[Value | None]:
     inputs = _separate(node.inputs)
-    *operands, _, _, dy = backward(composed_backward(inputs, node.params["settings"]), cotangents, inputs)
+    compute = functools.partial(through_padding, node.op) if node.params["settings"].longest else composed_backward
+    *operands, _, _, dy = backward(compute(inputs, node.params["settings"]), cotangents, inputs)
     return [*operands, None, None, dy]

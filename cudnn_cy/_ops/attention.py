@@ -7,12 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 from cudnn_cy._ir import attention as ir
-from cudnn_cy._ir import leaves, modifiers, promotion
+from cudnn_cy._ir import indexing, leaves, modifiers, promotion, scaled_attention
 from cudnn_cy._ir.graph import Shape, Value
-from cudnn_cy._ir.pointwise import broadcast_shapes, cast, where
+from cudnn_cy._ir.pointwise import broadcast_shapes, cast, pointwise, where, widen
 from cudnn_cy._ir.random import keep_mask
 from cudnn_cy._ir.views import broadcast_to, full, reshape, transpose, with_rank
 from cudnn_cy._ops import checks, sequences
+from cudnn_cy._ops.growing import GrowingAttention
 from cudnn_cy._tracing import operation
 from cudnn_cy._tracing.operations import call_back
 
@@ -22,7 +23,7 @@ _NAME = "scaled_dot_product_attention"
 _HALVES = ("float16", "bfloat16")
 
 
-@operation
+@GrowingAttention
 def scaled_dot_product_attention(
     query: Value,
     key: Value,
@@ -40,6 +41,10 @@ def scaled_dot_product_attention(
     page_table: Value | None = None,
     score_mod: Callable[..., Any] | None = None,
     sinks: Value | None = None,
+    query_scale: Value | float | None = None,
+    key_scale: Value | float | None = None,
+    value_scale: Value | float | None = None,
+    output_scale: Value | float | None = None,
     seed: int | None = None,
     out: Value | None = None,
 ) -> Value:
@@ -57,9 +62,24 @@ def scaled_dot_product_attention(
     `score_mod(score, batch, head, q_index, kv_index)` is traced, and changes each scaled score before the masks do.
     `sinks`, of shape (heads,), adds one logit to each row's softmax.
 
-    float16 and bfloat16 run on cuDNN's fused engines, which keep no scores in memory.
+    Any operand may be fp8, and stands for its elements times its scale, which is a number or broadcasts to it. If all
+    three are fp8, the result is bfloat16. With `output_scale` it is divided by that, and has the dtype of `query`.
+
+    float16, bfloat16 and fp8 run on cuDNN's fused engines, which keep no scores in memory.
     """
-    q, k, v = _checked(query, key, value)
+    q, k, v, dtype = _checked(query, key, value)
+    scales = [
+        _scale(f"{name}_scale", given, x.shape)
+        for name, given, x in (("query", query_scale, q), ("key", key_scale, k), ("value", value_scale, v))
+    ]
+    divisor = _scale("output_scale", output_scale, ())
+    result_dtype = q.dtype if divisor else dtype
+    is_plain = all(x is None for x in (attn_mask, page_table, score_mod, sinks)) and not checks.number(
+        _NAME, "dropout_p", dropout_p
+    )
+    is_fp8 = is_plain and q.size and {q.dtype, k.dtype, v.dtype} == {"float8_e4m3fn"}
+    if not (is_fp8 := is_fp8 and all(each is None or not each.ndim for each in scales)):
+        q, k, v = (scaled_attention.dequantized(x, each, dtype) for x, each in zip((q, k, v), scales, strict=True))
     is_causal, enable_gqa = checks.flag(_NAME, "is_causal", is_causal), checks.flag(_NAME, "enable_gqa", enable_gqa)
     checks.choice(_NAME, "align", align, ("top_left", "bottom_right"))
     table = None if page_table is None else _table(page_table, q, k, v)
@@ -89,7 +109,12 @@ def scaled_dot_product_attention(
             page_table=table and sequences.page_table(_NAME, table, counts, k),
         )
     if not math.prod(shape) or not keys or not v.size or dropout == 1:
-        return full(shape, 0, q.dtype)
+        return full(shape, 0, result_dtype)
+    if is_fp8:
+        factors = [each or full((), 1, "float32") for each in (*scales, divisor)]
+        factors[:2] = (indexing.checked(each, pointwise("lt", each, 0), "fp8 attention") for each in factors[:2])
+        operands = *x.present[:3], *factors, *x.present[3:]
+        return reshape(scaled_attention.SCALED_ATTENTION(*operands, settings=settings, dtype=result_dtype), shape)
     # The compiler may shift a row of a bias, which only a softmax of that row alone does not notice.
     if score_mod is not None or (x.sinks and attn_mask is not None and attn_mask.dtype != "bool"):
         if x.bias and attn_mask is not None and attn_mask.dtype == "bool":  # a wider mask might absorb the scores
@@ -99,10 +124,13 @@ def scaled_dot_product_attention(
 
     if not q.size or (q.dtype not in _HALVES and math.prod(x.scores_shape) <= 2 * ir.BLOCK):
         keep = keep_mask(x.scores_shape, dropout, q.dtype, seed) if dropout else None
-        return reshape(ir.composed(x, settings, keep), shape)
-    if dropout:
-        x, settings = x._replace(draw=ir.new_draw(seed)), settings._replace(dropout=dropout)
-    return reshape(ir.ATTENTION(*x.present, settings=settings), shape)
+        y = ir.composed(x, settings, keep)
+    else:
+        y = ir.ATTENTION(
+            *x._replace(draw=ir.new_draw(seed) if dropout else None).present,
+            settings=settings._replace(dropout=float(dropout)),
+        )
+    return reshape(cast(widen(y) / divisor, result_dtype) if divisor else y, shape)
 
 
 @operation
@@ -140,20 +168,22 @@ def varlen_attn(
         raise ValueError(f"{name}: max_q and max_k must be at least 0, not {max_q} and {max_k}")
     if len(sides) != 2 or min(sides) < -1:
         raise ValueError(f"{name}: window_size must be (left, right), with -1 for no limit, not {sides}")
-    queries = sequences.Packing.of(name, "cu_seq_q", cu_seq_q, query.shape[0], most[0])
-    keys = sequences.Packing.of(name, "cu_seq_k", cu_seq_k, key.shape[0], most[1])
-    if queries.starts.size != keys.starts.size:
+    longest = min(most[0], query.shape[0]), min(most[1], key.shape[0])
+    starts, queries = sequences.edges(name, "cu_seq_q", cu_seq_q, query.shape[0], longest[0])
+    key_starts, keys = sequences.edges(name, "cu_seq_k", cu_seq_k, key.shape[0], longest[1])
+    if starts.size != key_starts.size:
         raise ValueError(f"{name}: cu_seq_q has the shape {cu_seq_q.shape}, but cu_seq_k has {cu_seq_k.shape}")
-    y = scaled_dot_product_attention(
-        *(transpose(side.padded(x), 1, 2) for side, x in zip((queries, keys, keys), named.values(), strict=True)),
-        scale=scale,
-        enable_gqa=enable_gqa,
-        window=tuple(None if side == -1 else side for side in sides),
-        query_lengths=queries.lengths,
-        key_lengths=keys.lengths,
-        align="bottom_right",
-    )
-    return queries.packed(transpose(y, 1, 2)) if y.size else full((query.shape[0], y.shape[1], y.shape[3]), 0, y.dtype)
+    *operands, dtype = _checked(*(transpose(with_rank(x, 4), 1, 2) for x in named.values()))
+    q, k, v = (cast(x, dtype) for x in operands)
+    heads = _heads(q, k, v, checks.flag(name, "enable_gqa", enable_gqa))
+    shape = query.shape[0], heads, v.shape[3]
+    if not (math.prod(shape) and min(longest) and queries.size):
+        return full(shape, 0, dtype)
+    factor = 1 / math.sqrt(q.shape[-1] or 1) if scale is None else checks.number(name, "scale", scale)
+    window = tuple(None if side == -1 else side for side in sides)
+    settings = _banded(ir.Settings(float(factor), has_lengths=True), window, False, "bottom_right", *longest)
+    operands = [broadcast_to(q, (1, heads, *q.shape[2:])), k, v, queries, keys, starts, key_starts]
+    return reshape(transpose(ir.ATTENTION(*operands, settings=settings._replace(longest=longest)), 1, 2), shape)
 
 
 def _table(page_table: object, q: Value, k: Value, v: Value) -> Value:
@@ -191,12 +221,14 @@ def _with_modifier(x: ir.Operands, settings: ir.Settings, score_mod: object) -> 
     return x._replace(bias=None, extras=tuple(extras)), settings._replace(modifier=modifier)
 
 
-def _checked(query: object, key: object, value: object) -> tuple[Value, Value, Value]:
+def _checked(query: object, key: object, value: object) -> tuple[Value, Value, Value, str]:
+    """And the dtype that they are computed in, unless that is fp8."""
     named = {"query": query, "key": key, "value": value}
     q, k, v = (checks.floating(_NAME, name, x) for name, x in named.items())
-    if len({q.dtype, k.dtype, v.dtype}) > 1 or q.dtype not in (*_HALVES, "float32", "float64"):
+    dtype, *others = {q.dtype, k.dtype, v.dtype} - set(promotion.FLOAT8) or {scaled_attention.HALF}
+    if others:
         found = f"{q.dtype}, {k.dtype} and {v.dtype}"
-        raise TypeError(f"{_NAME}: query, key and value must have one dtype of 16 bits or more, not {found}")
+        raise TypeError(f"{_NAME}: query, key and value must have one dtype, or be fp8, not {found}")
     for name, x in zip(named, (q, k, v), strict=True):
         if x.ndim < 2:
             raise ValueError(f"{_NAME}: {name} must be (..., positions, features), not {x.shape}")
@@ -204,7 +236,18 @@ def _checked(query: object, key: object, value: object) -> tuple[Value, Value, V
         raise ValueError(f"{_NAME}: query has {q.shape[-1]} features, but key has {k.shape[-1]}")
     if k.shape[-2] != v.shape[-2]:
         raise ValueError(f"{_NAME}: key has {k.shape[-2]} positions, but value has {v.shape[-2]}")
-    return q, k, v
+    return q, k, v, dtype
+
+
+def _scale(argument: str, given: object, shape: Shape) -> Value | None:
+    if given is None:
+        return None
+    scale = cast(checks.operand(_NAME, argument, given), "float32")
+    if scale.size == 1:
+        return reshape(scale, ())
+    if scale.ndim > len(shape) or any(n not in (1, m) for n, m in zip(scale.shape[::-1], shape[::-1], strict=False)):
+        raise ValueError(f"{_NAME}: {argument} of shape {scale.shape} does not broadcast to {shape}")
+    return scale
 
 
 def _heads(q: Value, k: Value, v: Value, grouped: bool) -> int:

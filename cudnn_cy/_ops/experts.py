@@ -52,7 +52,7 @@ def grouped_mm(
     name = "grouped_mm"
     a, b = factors(name, mat_a=mat_a, mat_b=mat_b)
     if bias is not None:
-        raise NotSupportedError(f"{name}: bias is not supported; add it to the result")
+        raise NotSupportedError(f"{name}: bias is not supported, as in PyTorch; add it to the result")
     if not {a.ndim, b.ndim} <= {2, 3} or a.shape[-1] != b.shape[-2]:
         raise ValueError(f"{name}: the operands must be ([G,] M, K) and ([G,] K, N), not {a.shape} and {b.shape}")
     finish = Blend(name, a.dtype, 1, 0, out_dtype, out)

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
 
 from cudnn_cy._ir import attention, indexing
 from cudnn_cy._ir.graph import Shape, Value
 from cudnn_cy._ir.pointwise import cast, pointwise, where
 from cudnn_cy._ir.reduction import reduce
-from cudnn_cy._ir.scattering import take
-from cudnn_cy._ir.views import broadcast_to, full, narrow, reshape
+from cudnn_cy._ir.views import broadcast_to, embed, full, narrow, reshape
 from cudnn_cy._ops import checks
 
 
@@ -45,40 +43,17 @@ def page_table(name: str, table: Value, key_lengths: Value, pages: Value) -> Val
     return _within(name, reshape(table, (batch, 1, count, 1)), pages.shape[0], is_read)
 
 
-class Packing(NamedTuple):
-    """Sequences that lie one after another along the first axis of an array."""
+def edges(name: str, argument: str, x: object, tokens: int, longest: int) -> tuple[Value, Value]:
+    """Where packed sequences begin and end, and their lengths. If any is wrong, all are empty."""
+    given = cast(integers(name, argument, x), "int64")
+    if given.ndim != 1 or not given.size:
+        raise ValueError(f"{name}: {argument} must be (sequences + 1,), not {given.shape}")
 
-    starts: Value  # (batch,)
-    lengths: Value
-    tokens: int
-    longest: int
+    def differences(x: Value) -> Value:
+        return narrow(x, 0, 1, x.size - 1) - narrow(x, 0, 0, x.size - 1)
 
-    @staticmethod
-    def of(name: str, argument: str, boundaries: object, tokens: int, longest: int) -> Packing:
-        edges = integers(name, argument, boundaries)
-        if edges.ndim != 1 or not edges.size:
-            raise ValueError(f"{name}: {argument} must be (sequences + 1,), not {edges.shape}")
-        edges, longest = _within(name, edges, tokens + 1), min(longest, tokens)
-        starts, ends = (narrow(edges, 0, first, edges.size - 1) for first in range(2))
-        return Packing(starts, _within(name, ends - starts, longest + 1), tokens, longest)
-
-    def padded(self, x: Value) -> Value:
-        """(tokens, heads, features) as (batch, longest, heads, features). The padding holds other tokens."""
-        batch = self.starts.size
-        rows = pointwise(
-            "minimum", reshape(self.starts, (batch, 1)) + indexing.iota((1, self.longest)), self.tokens - 1
-        )
-        taken = take(x, [reshape(rows, (rows.size, 1, 1))], [0], "varlen_attn")
-        return reshape(taken, (batch, self.longest, *x.shape[1:]))
-
-    def packed(self, x: Value) -> Value:
-        """The opposite. A token outside every sequence gets zeros."""
-        batch = self.starts.size
-        offsets = indexing.iota((self.tokens, 1)) - reshape(self.starts, (1, batch))
-        is_inside = pointwise("logical_and", pointwise("ge", offsets, 0), pointwise("lt", offsets, self.lengths))
-        rows = reduce("amax", where(is_inside, offsets + indexing.iota((1, batch)) * self.longest, -1), [1])
-        rows = reshape(rows, (self.tokens, 1, 1))
-        taken = take(
-            reshape(x, (batch * self.longest, *x.shape[2:])), [pointwise("maximum", rows, 0)], [0], "varlen_attn"
-        )
-        return where(pointwise("ge", rows, 0), taken, 0)
+    given = reshape(given, (given.size, 1, 1, 1))
+    is_misfit = embed(indexing.is_outside(differences(given), longest + 1), given.shape, (0,) * 4, fill=False)
+    is_wrong = reduce("amax", pointwise("logical_or", indexing.is_outside(given, tokens + 1), is_misfit), [0])
+    valid = indexing.checked(cast(where(is_wrong, 0, given), "int32"), is_wrong, name)
+    return valid, differences(valid)

@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import as_strided
 from cudnn_cy._compiler import places
 from cudnn_cy._compiler.places import Buffer, Place
 from cudnn_cy._core import array as core
-from cudnn_cy._core import inspection
+from cudnn_cy._core import dtypes, inspection
 from cudnn_cy._ir import views
 from cudnn_cy._ir.graph import Program
 
@@ -34,6 +34,23 @@ def viewer(program: Program, array: Any) -> Callable[[Any], list[Any]] | None:
             found[node.output] = place if place.size else place._replace(offset=0)
     view = {"torch": _of_torch, "cupy": _of_cupy, "numpy": _of_numpy}.get(seen["library"], _of_other)
     return lambda x: [view(x, found[y]) for y in program.outputs]
+
+
+def extended(array: Any, axis: int, size: int) -> Any:
+    """A view with that size along `axis`. None unless it lies within the GPU memory that `array` is a part of."""
+    seen = inspection.describe(array)
+    shape = views.with_axis(seen["shape"], axis % len(seen["shape"]), size)
+    place = Place(Buffer("input"), shape, seen["strides"], seen["dtype"])
+    if seen["device"] < 0 or min(place.strides) < 0:
+        return None
+    if seen["library"] == "torch":
+        storage = array.untyped_storage()
+        view, end = _of_torch, storage.data_ptr() + storage.nbytes()
+    elif seen["library"] == "cupy":
+        view, end = _of_cupy, array.data.mem.ptr + array.data.mem.size
+    else:
+        view, end = _of_other, core.end_of_memory(array) if isinstance(array, core.ArrayBase) else 0
+    return view(array, place) if seen["ptr"] + place.span * dtypes.itemsize(place.dtype) <= end else None
 
 
 def _of_torch(x: Any, place: Place) -> Any:

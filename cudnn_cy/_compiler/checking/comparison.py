@@ -45,14 +45,20 @@ def _widened(product: Node, operands: Sequence[Value]) -> Value:
 
 def _of_attention(node: Node, known: Mapping[Value, Value]) -> Pairs:
     """Of the last sample's last group of heads: the last queries, and the gradients of the first keys."""
-    settings, given = node.params["settings"], [known[x] for x in node.inputs]
+    settings, given, found = node.params["settings"], [known[x] for x in node.inputs], [*map(known.get, node.outputs)]
+    if settings.has_scales:
+        given, settings = attention.without_scales(given, settings)
+    if settings.longest:
+        for number, side in enumerate(attention.sides_of(node.op)):
+            found[number] = attention.padded_like(Operands.of(given, settings), known[node.outputs[number]], side)
+        given, settings = attention.unpacked(given, settings)
     x, is_forward = Operands.of(given, settings), node.op is attention.ATTENTION
     (batch, heads, queries, keys), keep = x.scores_shape, None
     if x.draw is not None:
         if math.prod(x.scores_shape) > attention.MOST_KEPT:
             return []
         keep = attention.KEPT(x.draw, shape=x.scores_shape, dropout=settings.dropout) * (1 / (1 - settings.dropout))
-    x, others = x._replace(draw=None), [keep, *([] if is_forward else given[-3:]), *map(known.get, node.outputs)]
+    x, others = x._replace(draw=None), [keep, *([] if is_forward else given[-3:]), *found]
     for axis, (whole, size) in enumerate([(batch, 1), (heads, x.group)]):
         others = [each and attention.share(each, axis, whole - size, size, whole) for each in others]
         x, settings = attention.part(x, settings, axis, whole - size, size)
@@ -78,7 +84,7 @@ def _of_attention(node: Node, known: Mapping[Value, Value]) -> Pairs:
         defined = attention.defined(*by_query, node.op)
         defined[1:3] = attention.defined(*by_key, node.op)[1:3]
     triples = zip(defined, actual, expected, strict=False)
-    return [(attention.only(at, found), attention.only(at, wanted)) for at, found, wanted in triples if found]
+    return [(attention.only(at, y), attention.only(at, wanted)) for at, y, wanted in triples if y]
 
 
 def statistics_for(node: Node, known: Mapping[Value, Value]) -> list[Value]:
@@ -122,7 +128,7 @@ def depth_of(product: Node) -> int:
 def limit_of(nodes: Sequence[Node], allow_tf32: bool) -> float:
     first = nodes[0]
     if first.op in (attention.ATTENTION, attention.ATTENTION_BACKWARD):
-        return 4 * _LIMITS[first.output.dtype]
+        return 4 * _LIMITS.get(first.output.dtype, 2.0**-4)
     if first.op is EXPERT_MATMUL:
         return _LIMITS[first.output.dtype]
     depth, dtype = depth_of(first), first.inputs[0].dtype

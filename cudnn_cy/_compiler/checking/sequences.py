@@ -20,6 +20,9 @@ def contents(node: Node, places: Mapping[Value, Place]) -> Iterator[tuple[Place,
     if node.op not in primitives.ATTENTIONS or not node.params["settings"].has_lengths:
         return
     x = Operands.of(node.inputs, node.params["settings"])
+    if x.longest:
+        yield from _of_packed(x, node, places)
+        return
     (batch, _, queries, keys), (pages, _, page_size, _) = x.scores_shape, x.k.shape
     table = np.arange(batch * keys // page_size).reshape(batch, -1)[::-1, ::-1] % pages
     if x.page_table and x.page_table in places:
@@ -38,6 +41,23 @@ def contents(node: Node, places: Mapping[Value, Place]) -> Iterator[tuple[Place,
         for place in (places[each] for each in arrays if each in places and places[each].strides[3] in (0, 1)):
             padding = place.slice((outer, place.shape[1] - 1, row, 0), (1, 1, 1, place.shape[3]), (1,) * 4).compact()
             yield padding, b"\xff" * (padding.size * dtypes.itemsize(place.dtype))
+
+
+def _of_packed(x: Operands, node: Node, places: Mapping[Value, Place]) -> Iterator[tuple[Place, bytes]]:
+    """The last sequence is about the longest that there can be, and the token after it is NaN."""
+    batch, by_query = x.scores_shape[0], [x.q, *node.inputs[len(x.present) :: 2]]
+    sides = zip(x.edges, (x.query_lengths, x.key_lengths), x.scores_shape[2:], (by_query, [x.k, x.v]), strict=True)
+    for edges, lengths, longest, arrays in sides:
+        tokens, last = arrays[0].shape[2], longest - min(5, longest // 2)
+        usual = min(max(tokens - last - 1, 0) // max(batch - 1, 1), longest)
+        counts = np.array([*(usual - 37 * np.arange(batch - 1) % max(usual, 1)), last])
+        for value, content in ((edges, np.cumsum([0, *counts])), (lengths, counts)):
+            if value is not None and value in places:
+                yield _stored(places[value], content)
+        for place in (places[each] for each in arrays if each in places and counts.sum() < tokens):
+            if place.strides[3] == 1:
+                after = place.slice((0, place.shape[1] - 1, int(counts.sum()), 0), (1, 1, 1, place.shape[3]), (1,) * 4)
+                yield after, b"\xff" * (after.size * dtypes.itemsize(place.dtype))
 
 
 def last_statistics(place: Place, content: bytearray) -> tuple[Place, bytes]:

@@ -150,12 +150,13 @@ class Trial:
 
     def _attention_rounds(self, node: Node) -> Iterator[dict[Value, Data]]:
         """The gradient gets a log-sum-exp of the right size, for ordinary scores and for very negative ones."""
-        if node.op is attention.ATTENTION:
-            yield {}
+        x = attention.Operands.of(node.inputs, node.params["settings"])
+        if node.op is attention.ATTENTION:  # the scales keep an average of many values within the range of fp8
+            scales = Data(is_signed=False), Data(min(x.scores_shape[3] ** 0.5, 128), is_signed=False)
+            yield dict(zip(x.scales, scales, strict=False))
             return
         (q, k), statistics, scale = node.inputs[:2], node.inputs[-2], abs(node.params["settings"].scale)
-        unit, total = min(1, (scale * q.shape[3] ** 0.5 or 1) ** -0.5), math.log(k.shape[2])
-        x = attention.Operands.of(node.inputs, node.params["settings"])
+        unit, total = min(1, (scale * q.shape[3] ** 0.5 or 1) ** -0.5), math.log(x.scores_shape[3])
         # A slope that multiplies the distance of two positions must leave the scores near that log-sum-exp.
         slopes = {each: Data(2 / max(x.scores_shape[2:])) for each in x.extras if each.shape[2:] == (1, 1)}
         has_positions = modifiers.reads_positions(node.params["settings"].modifier)

@@ -68,11 +68,15 @@ def _widened(node: Node, inputs: Sequence[Value]) -> Sequence[Value | None]:
     """Leaves out the results that only another step can make sense of."""
     params = dict(node.params)
     if node.op in (attention.ATTENTION, attention.ATTENTION_BACKWARD):
-        x, settings = attention.Operands.of(inputs, params["settings"]), params["settings"]
-        is_forward = node.op is attention.ATTENTION
-        results = (
-            [attention.composed(x, settings)] if is_forward else attention.composed_backward(inputs, settings, True)
-        )
+        settings = params["settings"]
+        inputs, settings = attention.without_scales(inputs, settings) if settings.has_scales else (inputs, settings)
+        x = attention.Operands.of(inputs, settings)
+        if settings.longest:
+            results = attention.through_padding(node.op, inputs, settings)[: len(attention.sides_of(node.op))]
+        elif node.op is attention.ATTENTION:
+            results = [attention.composed(x, settings)]
+        else:
+            results = attention.composed_backward(inputs, settings, True)
         pairs = zip(attention.defined(x, settings, node.op), results, strict=False)
         return [attention.only(at, y, math.nan) for at, y in pairs]  # a NaN is not compared
     if node.op in (*linear.CONVOLUTIONS, linear.MATMUL):

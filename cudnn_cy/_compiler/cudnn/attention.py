@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 
@@ -11,18 +13,19 @@ from cudnn_cy import bindings as b
 from cudnn_cy._compiler import places, versions
 from cudnn_cy._compiler.context import Refused
 from cudnn_cy._compiler.cudnn import engines
-from cudnn_cy._compiler.cudnn.attention_graphs import AttentionBuilder, Inputs
+from cudnn_cy._compiler.cudnn.attention_graphs import FIXED_SCALES, AttentionBuilder, Inputs
 from cudnn_cy._compiler.cudnn.calls import add_backend
 from cudnn_cy._compiler.cudnn.faults import attention as faults
 from cudnn_cy._compiler.lowering import Lowering
 from cudnn_cy._compiler.places import FULL_ALIGNMENT, Kind, Place
+from cudnn_cy._core import dtypes
 from cudnn_cy._ir import attention as ir
 from cudnn_cy._ir.graph import Node, Shape, Value
 from cudnn_cy._ir.leaves import constant
 
 VECTOR = 8  # half-precision elements in the 16 bytes that the kernels load at once
-
 MOST_FEATURES = 256
+BY_TOKEN = (0, 2, 1, 3)  # the order of packed arrays
 
 
 def _check_limits(lowering: Lowering, x: ir.Operands, settings: ir.Settings, backward: bool) -> None:
@@ -48,6 +51,16 @@ def _check_limits(lowering: Lowering, x: ir.Operands, settings: ir.Settings, bac
         ),
         "the fused engines take pages from cuDNN 9.5 on": settings.is_paged and not versions.has(versions.PAGED_CACHE),
         "the fused engines take pages whose size is a power of two": settings.is_paged and x.k.shape[2].bit_count() > 1,
+        "the fused engines take sinks from cuDNN 9.13 on, and not with one query": (
+            x.sinks and not backward and (queries == 1 or not versions.has(versions.SINKS))
+        ),
+        "the fused engines take fp8 on Hopper or later, in multiples of 16 features": (
+            settings.has_scales and (major < 9 or any(n % 16 for n in features))
+        ),
+        "the fused engines take fp8 aligned at the bottom right only on Blackwell": (
+            settings.has_scales and major < 10 and (settings.is_bottom_right or bool(settings.right))
+        ),
+        "the fused engines take packed sequences on Hopper and B200": settings.longest and major not in (9, 10),
         "a window's positions are counted in float32": settings.left is not None and queries + keys > 2**24,
     }
     limits |= {fault.symptom: fault.applies(x, settings) for fault in faults.OF_STEPS}
@@ -59,7 +72,9 @@ def _check_limits(lowering: Lowering, x: ir.Operands, settings: ir.Settings, bac
 def is_readable(place: Place) -> bool:
     """Nothing in cuDNN checks that every row starts on a multiple of 16 bytes."""
     outer = [place.strides[axis] for axis in place.moving_axes if axis != 3]
-    aligned = place.alignment == FULL_ALIGNMENT and not any(stride % VECTOR for stride in outer)
+    aligned = place.alignment == FULL_ALIGNMENT and not any(
+        n * dtypes.itemsize(place.dtype) % FULL_ALIGNMENT for n in outer
+    )
     plain = not place.buffer.on_host and not place.is_broadcast and place.descends(place.order)
     return aligned and plain and place.strides[3] == 1
 
@@ -88,15 +103,33 @@ def _extra(lowering: Lowering, extra: Value, bias_rows: int) -> Place:
     return lowering.dense(lowering.places[extra].compact())
 
 
-def _inputs(lowering: Lowering, x: ir.Operands, bias_rows: int = 1) -> Inputs:
+def _inputs(lowering: Lowering, x: ir.Operands, as_packed: bool, bias_rows: int = 1) -> Inputs:
     q, k, v = (_readable(lowering, value) for value in (x.q, x.k, x.v))
     bias = _bias(lowering, x.bias, bias_rows, x.scores_shape[3]) if x.bias else None
-    draw, queries, keys, table = (
+    draw, queries, keys, table, sinks = (
         lowering.dense(lowering.places[each]) if each else None
-        for each in (x.draw, x.query_lengths, x.key_lengths, x.page_table)
+        for each in (x.draw, x.query_lengths, x.key_lengths, x.page_table, x.sinks)
     )
     extras = [_extra(lowering, each, bias_rows) for each in x.extras]
-    return Inputs(q, k, v, bias, draw, [queries, keys] if queries and keys else [], table, extras)
+    scales = [lowering.dense(lowering.places[each]) for each in x.scales]
+    if scales:
+        scales += (lowering.dense(places.number(n, "float32").broadcast((1,) * 4)) for n in FIXED_SCALES)
+    lengths = [queries, keys] if queries and keys else []
+    offsets = functools.cache(functools.partial(_offsets, lowering, x)) if as_packed else None
+    return Inputs(x.scores_shape, q, k, v, bias, draw, lengths, table, extras, sinks, scales, offsets)
+
+
+def _offsets(lowering: Lowering, x: ir.Operands, side: int, strides: Shape) -> Place:
+    """Where each sequence of queries (side 0) or keys (side 1) begins in an array, in elements."""
+    if not x.edges:
+        starts = np.arange(x.q.shape[0] + 1).reshape(-1, 1, 1, 1) * strides[0]
+        return places.of_leaf(constant(starts.astype("int64" if starts.max() >= places.INDEX_LIMIT else "int32")).node)
+    if strides[1] > strides[2]:
+        raise Refused("the fused engines take packed sequences whose heads lie side by side")
+    is_large = strides[2] * (x.q, x.k)[side].shape[2] >= places.INDEX_LIMIT
+    offsets = places.new_place("temporary", x.edges[side].shape, "int64" if is_large else "int32")
+    lowering.copy(lowering.places[x.edges[side]], offsets, times=strides[2])
+    return offsets
 
 
 def lower(lowering: Lowering, node: Node) -> None:
@@ -107,31 +140,40 @@ def lower(lowering: Lowering, node: Node) -> None:
     if x.draw is not None:  # an unfused step in the other direction must be able to get the same mask
         kept = places.new_place("temporary", x.scores_shape, "float32")
         _mask_builder(lowering, lowering.places[x.draw], kept, settings.dropout)
-    return _backward(lowering, node) if backward else _forward(lowering, node)
+    describe = _backward if backward else _forward
+    # The kernel for one query keeps the padding out by itself, and splits a long cache over the GPU.
+    is_padded = settings.has_lengths and not (settings.has_clean_padding or x.edges or x.page_table or x.draw)
+    if is_padded and x.q.shape[2] > 1 and faults.LEAKY_PADDING.applies(target=lowering.target):
+        with suppress(Refused):
+            return describe(lowering, node, as_packed=True)
+    return describe(lowering, node, as_packed=bool(x.edges))
 
 
-def _forward(lowering: Lowering, node: Node) -> None:
+def _forward(lowering: Lowering, node: Node, as_packed: bool) -> None:
     settings, (y, log_sum_exp) = node.params["settings"], node.outputs
-    inputs = _inputs(lowering, ir.Operands.of(node.inputs, settings))
+    inputs = _inputs(lowering, ir.Operands.of(node.inputs, settings), as_packed)
     results = {value: lowering.places[value] for value in node.outputs if value is y or value in lowering.needed}
     builder = AttentionBuilder(inputs, settings)
     builder.forward(results[y], results.get(log_sum_exp))
     add_backend(lowering, [node], builder, results)
 
 
-def _backward(lowering: Lowering, node: Node) -> None:
+def _backward(lowering: Lowering, node: Node, as_packed: bool) -> None:
     settings, (y, log_sum_exp, dy) = node.params["settings"], node.inputs[-3:]
     x = ir.Operands.of(node.inputs, settings)
-    inputs = _inputs(lowering, x, bias_rows=x.q.shape[2] if faults.SHARED_MASK_ROW.applies() else 1)
+    inputs = _inputs(lowering, x, as_packed, bias_rows=x.scores_shape[2] if faults.SHARED_MASK_ROW.applies() else 1)
     results = {y: lowering.places[y] for number, y in enumerate(node.outputs) if number < 3 or y in lowering.needed}
     if len(results) > 3 and x.k.shape[2] % VECTOR:
         raise Refused("the rows of the mask's gradient would not be aligned")
     saved = [_readable(lowering, y), lowering.dense(lowering.places[log_sum_exp]), _readable(lowering, dy)]
     if faults.STRIDES_OF_RESULT.applies(saved[0], saved[2]):
         saved[0], saved[2] = (lowering.dense(place, saved[0].order) for place in saved[::2])
-    builder = AttentionBuilder(inputs._replace(lengths=inputs.lengths or _lengths(x.scores_shape)), settings)
+    builder = AttentionBuilder(
+        inputs._replace(sinks=None, lengths=inputs.lengths or _lengths(x.scores_shape)), settings
+    )
     builder.backward(saved, list(results.values()), lowering.policy.deterministic)
     add_backend(lowering, [node], builder, results)
+    lowering.calls[-1].reads += [lowering.places[x.sinks]] if x.sinks else []  # for the reference of `verify`
 
 
 def _lengths(scores: Shape) -> Sequence[Place]:
@@ -149,7 +191,7 @@ def _mask_builder(lowering: Lowering, draw: Place, kept: Place, dropout: float) 
     if max(shape[:2]) > 65535 or shape[3] == 1:
         raise Refused("the fused engines do not take this shape")
     q, k = (lowering.dense(places.number(0, "float16").broadcast((*shape[:2], size, 64))) for size in shape[2:])
-    builder = AttentionBuilder(Inputs(q, k, k, None, lowering.dense(draw)), settings)
+    builder = AttentionBuilder(Inputs(shape, q, k, k, None, lowering.dense(draw)), settings)
     builder.forward(places.new_place(kept.buffer.kind, q.shape, q.dtype), kept=kept)
     engines.choose(builder.graph, lowering.policy, lowering.target)
     return builder

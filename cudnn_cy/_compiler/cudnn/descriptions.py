@@ -94,6 +94,12 @@ class Builder:
         self.bound[self._count] = place
         return tensor
 
+    def read_packed(self, place: Place, shape: Shape, strides: Shape, offsets: Place) -> Description:
+        """An array that is shown as a padded batch of `shape`, whose entries begin at `offsets`."""
+        tensor = self._tensor(place.dtype, shape, strides, place.alignment, ragged_offset_desc=self.read(offsets))
+        self.bound[self._count] = place
+        return tensor
+
     def write(self, place: Place, order: Order | None = None) -> Description:
         self.written.append(place)
         return self.read(place, order)

@@ -180,15 +180,17 @@ def _in_place(kernel: Kernel) -> set[tuple[Buffer, Buffer]]:
     }
 
 
-def copy(source: Place, result: Place, target: Target) -> KernelCall:
-    """The two have one shape and dtype, except that a number on the host takes the dtype of the result."""
+def copy(source: Place, result: Place, target: Target, times: int = 1) -> KernelCall:
+    """The two have one shape and dtype, unless the source is a number on the host, or integers that are multiplied."""
     at, math = [ix.of(Loop(size)) if size != 1 else ZERO for size in result.shape], Arithmetic()
     if source.buffer.kind == "literal":
         value = math.number(source.buffer.data, result.dtype)
     elif source.buffer.kind == "scalar":
         value = math.round(math.make("scalar", "float64", (), source._replace(dtype="float64")), result.dtype)
     else:
-        value = math.make("load", result.dtype, (), Access(source, ix.weighted(at, source.strides)))
+        value = math.make("load", source.dtype, (), Access(source, ix.weighted(at, source.strides)))
+    if times != 1:
+        value = math.make("mul", result.dtype, [math.convert(value, result.dtype), math.number(times, result.dtype)])
     store = Access(result, ix.weighted(at, result.strides))
     loops = [index.atom for index in at if isinstance(index.atom, Loop)]
     return calls_of(Kernel(loops, [], [Store(store, value)], store), target)[0]

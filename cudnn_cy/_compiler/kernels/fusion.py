@@ -171,10 +171,13 @@ class Scatter(Elements):
         place = storage.places[node.output]
         at = tuple(ix.of(Loop(size)) if size != 1 else ZERO for size in source.shape)
         sliced = [i * step + start for i, start, step in zip(at, params["starts"], params["steps"], strict=True)]
-        looked_up, is_wrong = self._looked_up(node, positions, at, ())
+        looked_up: dict[int, Index] = {}
+        condition = self._at(is_written, at, ())
+        if positions:
+            looked_up, is_wrong = self._looked_up(node, positions, at, ())
+            is_valid = math.make("logical_not", "bool", [self._reported(node, is_wrong, is_wrong, ())])
+            condition = math.make("logical_and", "bool", [is_valid, condition])
         address = ix.weighted([looked_up.get(axis, own) for axis, own in enumerate(sliced)], place.strides)
-        is_valid = math.make("logical_not", "bool", [self._reported(node, is_wrong, is_wrong, ())])
-        condition = math.make("logical_and", "bool", [is_valid, self._at(is_written, at, ())])
         store = Store(
             Access(place, address), math.round(self._at(source, at, ()), place.dtype), condition, params["adds"]
         )

@@ -132,6 +132,8 @@ def _elementwise(kernel: Kernel, most_lanes: int = MOST_LANES) -> Schedule:
     lanes = _lanes(kernel, counters, counters.counters[1], _moving(kernel), most_lanes)
     widest = max(access.itemsize for access in _moving(kernel))
     items = _items(kernel, lanes, min(MOST_LANES // lanes.width, FULL_ALIGNMENT // (widest * lanes.width)))
+    if kernel.stores[0].condition and not kernel.streamed and lanes.counter.size >= LARGE:
+        items = _items(kernel, lanes, 8)  # it fills some rows, so most threads only find that they have nothing to do
     return Schedule(
         "elementwise", lanes, items, (THREADS, 1), -(-lanes.counter.size // (THREADS * items * lanes.width))
     )

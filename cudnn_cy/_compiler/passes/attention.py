@@ -6,12 +6,12 @@ import math
 from collections.abc import Callable, Sequence
 
 from cudnn_cy._compiler.cudnn.attention import MOST_FEATURES
-from cudnn_cy._compiler.cudnn.faults.attention import ABSORBING, HUGE_MASK
-from cudnn_cy._compiler.passes import random
+from cudnn_cy._compiler.cudnn.faults.attention import ABSORBING, HUGE_MASK, LEAKY_PADDING
+from cudnn_cy._compiler.passes import costs, random
 from cudnn_cy._compiler.passes.sweep import Sweep
-from cudnn_cy._compiler.primitives import COPY
+from cudnn_cy._compiler.primitives import COPY, WRITE
 from cudnn_cy._ir import attention as ir
-from cudnn_cy._ir import leaves, promotion, views
+from cudnn_cy._ir import leaves, promotion, scaled_attention, views
 from cudnn_cy._ir.attention import Operands, Settings
 from cudnn_cy._ir.graph import Node, Value
 from cudnn_cy._ir.pointwise import cast, pointwise, where, widen
@@ -19,6 +19,7 @@ from cudnn_cy._ir.reduction import reduce
 
 MOST_BLOCKS = 512
 _COARSE = 2.0**10  # from this size on, a mask costs float32 scores digits
+_LEAST_SCALE = 2.0**-60  # a scale of 0 would make NaN of a mask
 _HIDDEN = -(2.0**60)  # it absorbs any score, and stays exact when the engines scale it
 
 # Takes the operands, their settings, and arrays with a row for each query: the dropout mask, and perhaps a cotangent.
@@ -35,6 +36,42 @@ def on_clean_copies(node: Node, sweep: Sweep) -> Sequence[Value] | None:
     saved = [ir.only(live, each) for each in node.inputs[len(x.present) :]]
     x, settings = ir.with_clean_padding(x, settings)
     return node.op.apply(*x.present, *saved, settings=settings)
+
+
+def scaled(node: Node, sweep: Sweep) -> Value:
+    """The engines give fp8 only. Averages of the values fit that in the values' own scale."""
+    q, k, v, of_q, of_k, of_v, of_y, *lengths = node.inputs
+    settings, is_fp8, context = node.params["settings"], node.output.dtype == q.dtype, sweep.context
+    scales = pointwise("maximum", of_q * of_k, _LEAST_SCALE), of_v / of_y if is_fp8 else views.full((), 1, "float32")
+    operands = q, k, v, *lengths, *(views.reshape(each, (1,) * 4) for each in scales)
+    y = ir.ATTENTION(*operands, settings=settings._replace(has_scales=True))
+    if refusal := context.refusal(y.node):
+        context.detours[node.name] = f"attention runs in bfloat16: {refusal}"
+    if refusal or context.is_reference:
+        return scaled_attention.composed(*node.inputs, **node.params)
+    return y if is_fp8 else cast(widen(y) * (of_v / of_y), node.output.dtype)
+
+
+def through_padding(node: Node, sweep: Sweep) -> Sequence[Value] | None:
+    settings = node.params["settings"]
+    return ir.through_padding(node.op, node.inputs, settings) if settings.longest else None
+
+
+def unpaged(node: Node, sweep: Sweep) -> Sequence[Value] | None:
+    x = Operands.of(node.inputs, node.params["settings"])
+    is_leaky = LEAKY_PADDING.applies(target=sweep.context.target)
+    if not (x.page_table and is_leaky and costs.is_worth_unpaging(x.scores_shape, x.k.shape[1])):
+        return None
+    x, settings = ir.without_pages(x, node.params["settings"])
+    return node.op.apply(*x.present, settings=settings)
+
+
+def with_wide_sinks(node: Node, sweep: Sweep) -> Sequence[Value] | None:
+    x = Operands.of(node.inputs, node.params["settings"])
+    if not x.sinks or x.sinks.dtype == "float32":
+        return None
+    saved = node.inputs[len(x.present) :]
+    return node.op.apply(*x._replace(sinks=cast(x.sinks, "float32")).present, *saved, **node.params)
 
 
 def sinks_apart(node: Node, sweep: Sweep) -> Sequence[Value] | None:
@@ -132,21 +169,29 @@ def around_masks(node: Node, sweep: Sweep) -> Sequence[Value] | None:
     The gradient also subtracts -inf from -inf in a row that sees no key.
     """
     settings = node.params["settings"]
-    if not (settings.has_bias or settings.has_lengths or settings.modifier):
+    if not (settings.has_bias or settings.has_lengths or settings.modifier or settings.has_sinks):
         return None
     x = Operands.of(node.inputs, settings)
     band = (x.scores_shape[2:], settings.left, settings.right, settings.is_bottom_right)
     if (key := (x.bias, band, x.query_lengths, x.key_lengths)) not in sweep.shared:
         sweep.shared[key], sweep.shared[key, "ties"] = tamed(x, settings)
-    operands, ties = x._replace(bias=sweep.shared[key]).present, sweep.shared[key, "ties"]
-    live = ir.live_queries(x, settings)
+    sinks = x.sinks and pointwise("maximum", x.sinks, _HIDDEN)
+    operands, ties = x._replace(bias=sweep.shared[key], sinks=sinks).present, sweep.shared[key, "ties"]
+    defined = ir.defined(x, settings, node.op)
     if node.op is ir.ATTENTION:
         y, log_sum_exp = node.op.apply(*operands, **node.params)
-        return [ir.only(live, y), ir.only(live, log_sum_exp)] if ties or live else None
+        return [_cleared(defined[0], y), ir.only(defined[1], log_sum_exp)] if ties or defined[0] or sinks else None
     y, log_sum_exp, dy = node.inputs[-3:]
     log_sum_exp = where(pointwise("eq", log_sum_exp, -math.inf), 0, log_sum_exp)
     if ties:  # the log of their number is absorbed too, so each of those keys gets a weight of 1
         log_sum_exp = where(pointwise("gt", ties, 0), _HIDDEN, log_sum_exp)
         dy = cast(widen(dy) / pointwise("maximum", ties, 1), dy.dtype)
     gradients = node.op.apply(*operands, y, log_sum_exp, dy, **node.params)
-    return [ir.only(*pair) for pair in zip(ir.defined(x, settings, node.op), gradients, strict=False)]
+    return [_cleared(*pair) for pair in zip(defined, gradients, strict=False)]
+
+
+def _cleared(is_kept: Value | None, y: Value) -> Value:
+    if is_kept is None or not costs.is_worth_clearing_in_place(y):
+        return ir.only(is_kept, y)
+    whole = {"axes": (), "starts": (0,) * 4, "steps": (1,) * 4, "adds": False, "operation": "attention"}
+    return WRITE(y, views.full(y.shape, 0, y.dtype), COPY(pointwise("logical_not", is_kept)), **whole)

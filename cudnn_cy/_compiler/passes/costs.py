@@ -50,6 +50,11 @@ def is_worth_storing(value: Value, work: float, evaluations: float, read_bytes: 
     return (evaluations - 1) * work > traffic or (readers > 1 and (readers - 1) * read_bytes >= readers * nbytes(value))
 
 
+def is_worth_clearing_in_place(value: Value) -> bool:
+    """Zeroing some rows needs a launch of its own, where selecting them may join a kernel but reads them all."""
+    return nbytes(value) >= 8 << 20
+
+
 def is_worth_merging(weights: Sequence[Value]) -> bool:
     """One wide product saves launches, and leaves fewer of the GPU's multiprocessors idle at its end."""
     return sum(map(nbytes, weights)) <= MOST_MERGED_BYTES
@@ -119,12 +124,25 @@ def is_worth_aligning_result(node: Node) -> bool:
 def is_worth_an_expert_step(a: Value, weights: Value) -> bool:
     """cuDNN compiles that step for each size, which a few rows or a small product do not repay."""
     groups, _, columns = weights.shape
+    if a.shape[0] >= 512 * groups and nbytes(weights) <= 256 << 20:  # tiles copy the weights, but multiply faster
+        return False
     return a.shape[0] > MOST_ROWS_FOR_EACH_EXPERT * groups and a.size * columns > HOST_BOUND_PRODUCTS
 
 
 def is_faster_as_matmul(node: Node) -> bool:
     """For a convolution of one pixel. A launch through cuBLASLt takes the host a quarter longer than cuDNN's."""
     return multiplications(node) > HOST_BOUND_PRODUCTS or max(node.inputs[0].shape[2:]) == 1
+
+
+def is_faster_fused(node: Node) -> bool:
+    """Only with an epilogue does cuDNN take its kernel for four channels: 107 against 208 µs for a 7x7 stem."""
+    return node.op is linear.CONV and node.inputs[0].shape[1] == 4 and node.inputs[0].dtype in promotion.HALVES
+
+
+def is_worth_unpaging(scores: Shape, key_heads: int) -> bool:
+    """Whether to copy a paged cache for Hopper's own attention kernel, which is twice as fast with many queries."""
+    _, heads, queries, keys = scores
+    return queries * heads >= 2048 * key_heads and keys <= 4 * queries
 
 
 def is_faster_with_relu(node: Node, product: Product, context: Context) -> bool:

@@ -24,6 +24,7 @@ from cudnn_cy._ir import (
     recurrent,
     response_norm,
     sampling,
+    scaled_attention,
     scattering,
     segments,
     softmax,
@@ -65,11 +66,15 @@ def _named(rule: Rule) -> Rule:
 
 
 def _attention(node: Node, sweep: Sweep) -> Sequence[Value] | Value | None:
-    is_fusable = node.output.dtype in promotion.HALVES and not sweep.context.is_reference
-    if not is_fusable:
-        return blocks.unfused(node, sweep)
-    fallback = _if_refused(lambda node, sweep: blocks.on_clean_copies(node, sweep) or blocks.unfused(node, sweep))
-    return blocks.sinks_apart(node, sweep) or fallback(node, sweep)
+    """Each refusal takes away one thing that the engines may lack."""
+
+    def simpler(node: Node, sweep: Sweep) -> Sequence[Value] | None:
+        routes = blocks.through_padding, blocks.sinks_apart, blocks.on_clean_copies, blocks.unfused
+        return next(filter(None, (route(node, sweep) for route in routes)))
+
+    if node.output.dtype in (*promotion.HALVES, *promotion.FLOAT8) and not sweep.context.is_reference:
+        return blocks.with_wide_sinks(node, sweep) or blocks.unpaged(node, sweep) or _if_refused(simpler)(node, sweep)
+    return blocks.through_padding(node, sweep) or blocks.unfused(node, sweep)
 
 
 def _long_sequence(node: Node, sweep: Sweep) -> Sequence[Value] | None:
@@ -147,6 +152,7 @@ _RULES: Table = [
     (primitives.PRODUCTS, _if_refused(_product)),
     ([primitives.QUANTIZED_MATMUL], quantized.unfused),
     ([primitives.EXPERT_MATMUL], experts.expert_matmul),
+    ([scaled_attention.SCALED_ATTENTION], blocks.scaled),
     (primitives.ATTENTIONS, _attention),
     ([attention.KEPT], _if_refused(_by(random.kept_by_draw))),
     (primitives.RECURRENTS, _long_sequence),

@@ -128,6 +128,7 @@ class _Layout:
                 like = (
                     self.preferred.get(old.outputs[number]) or self.places[operands[number]].order if is_like else None
                 )
+                like = cudnn_attention.BY_TOKEN if is_like and node.params["settings"].longest else like
                 self.places[y] = places.allocated(y, orders.features_last(like))
         self.new.update(zip(old.outputs, node.outputs, strict=True))
 

@@ -23,6 +23,7 @@ from cudnn_cy._ir import (
 )
 from cudnn_cy._ir.graph import Node, Primitive, Value, ancestors
 from cudnn_cy._ir.pointwise import POINTWISE
+from cudnn_cy._ir.scaled_attention import SCALED_ATTENTION
 from cudnn_cy._ir.segments import GROUPED, GROUPED_OUTER
 
 
@@ -50,7 +51,7 @@ def _row_major(node: Node, operands: Sequence[Place]) -> Order:
 RULES: dict[Primitive, Callable[[Node, Sequence[Place]], Order]] = {
     **dict.fromkeys((*linear.CONVOLUTIONS, pooling.POOL, pooling.POOL_BACKWARD), lambda node, xs: image_order(*xs)),
     **dict.fromkeys((linear.MATMUL, views.RESHAPE, attention.KEPT, *primitives.RECURRENTS), _row_major),
-    **dict.fromkeys(primitives.ATTENTIONS, lambda node, xs: features_last(xs[0].order)),
+    **dict.fromkeys((*primitives.ATTENTIONS, SCALED_ATTENTION), lambda node, xs: features_last(xs[0].order)),
     **dict.fromkeys((sampling.SAMPLE_BACKWARD, ctc.CTC), _row_major),
     **dict.fromkeys((GROUPED, GROUPED_OUTER, *primitives.SPECIAL_MATMULS), _row_major),
     sampling.LAID_OUT_LIKE: lambda node, xs: image_order(xs[0]),

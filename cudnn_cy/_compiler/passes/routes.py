@@ -61,7 +61,7 @@ class Router:
             return True
         is_free = epilogue.route == "cublas" and epilogue.skip is None
         is_bytes = dtypes.itemsize(epilogue.nodes[0].inputs[0].dtype) == 1
-        return is_free or is_bytes or epilogue.result in self.stages
+        return is_free or is_bytes or epilogue.result in self.stages or costs.is_faster_fused(epilogue.nodes[0])
 
     def _candidates(self, node: Node) -> Iterator[Epilogue]:
         """From the least to the most that is fused."""

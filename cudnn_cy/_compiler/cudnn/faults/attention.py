@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from cudnn_cy import bindings as b
@@ -27,6 +28,11 @@ def _backward(operands: list[Operand], **how: Any) -> Reproducer:
         return [y, *pullback(f.cos(y * 9))]
 
     return Reproducer(gradients, operands, 3e-2)
+
+
+def _past_a_length(f: Any, q: Any, k: Any, v: Any) -> Any:
+    v = f.where(f.arange(128)[:, None] < 100, v, math.nan)
+    return f.scaled_dot_product_attention(q, k, v, key_lengths=f.full((2,), 100, dtype="int32"))
 
 
 def _is_plain(x: Operands, settings: Settings) -> bool:
@@ -133,6 +139,13 @@ HUGE_MASK = Fault(
     "if a finite mask hides a whole row, that row can come out as zeros, and its gradient too large",
     "shifts such a row of the mask, and scales its cotangent",
     _backward([x._replace(dtype="bfloat16") for x in (*_heads(128, 128), Operand((1, 1, 128, 128), value=-1e30))]),
+)
+LEAKY_PADDING = Fault(
+    "leaky padding",
+    "a NaN or an infinity past a sequence's length reaches its results",
+    "describes the batch as packed sequences; with pages or dropout, the check picks another engine",
+    Reproducer(_past_a_length, _heads(128, 128)),
+    gpus=("9",),
 )
 STRIDES_OF_RESULT = Fault(
     "strides of the cotangent",
