@@ -31,8 +31,10 @@ NEWEST := $(abspath build/newest)
 # Those that depend most on the version of Python, since they read bytecode, pickle or call compiled code.
 QUICK_TESTS := tests/core tests/tracing tests/test_pickling.py tests/test_public_names.py tests/test_readme.py \
 	tests/bindings/test_backend.py tests/bindings/test_surface.py
+FRAMEWORKS := $(abspath build/frameworks)
+FRAMEWORK_TESTS := tests/interop tests/tracing tests/ops/test_opinfo.py tests/ops/test_like_pytorch.py tests/test_generation.py
 
-.PHONY: run test test-libraries test-headers test-wheel test-newest wheel docs
+.PHONY: run test test-libraries test-headers test-wheel test-newest test-frameworks wheel docs
 .PHONY: snapshot lint check generate history releases build stub older clean
 
 run: build
@@ -70,6 +72,17 @@ test-newest: $(VENV)/.tools
 	$(NEWEST)/env/bin/python -m pip install --quiet numpy ml_dtypes setuptools Cython pytest pytest-xdist hypothesis cloudpickle
 	cd $(NEWEST)/source && CUDNN_CY_CFLAGS=-O0 ../env/bin/python setup.py --quiet build_ext --inplace
 	cd $(NEWEST)/source && PYTHONPATH=$$PWD:$$PWD/tests $(WITH_STUB) $(WITH_CUDNN) ../env/bin/python -m pytest $(PYTEST_FLAGS) $(QUICK_TESTS)
+
+# What needs PyTorch or JAX and no GPU, on their builds for the CPU. Needs micromamba.
+test-frameworks: $(VENV)/.tools
+	rm -rf $(FRAMEWORKS)
+	$(call copy-to,$(FRAMEWORKS)/source)
+	micromamba create --quiet --yes --prefix $(FRAMEWORKS)/env --override-channels --channel conda-forge python=3.12 pip \
+		"pytorch=*=cpu*" torchvision timm transformers "jaxlib=*=cpu*" jax
+	$(FRAMEWORKS)/env/bin/python -m pip install --quiet setuptools Cython pytest pytest-xdist hypothesis expecttest
+	cd $(FRAMEWORKS)/source && CUDNN_CY_CFLAGS=-O0 ../env/bin/python setup.py --quiet build_ext --inplace
+	cd $(FRAMEWORKS)/source && PYTHONPATH=$$PWD:$$PWD/tests CUDNN_CY_ALL_MODELS=1 OMP_NUM_THREADS=1 $(WITH_STUB) $(WITH_CUDNN) \
+		../env/bin/python -m pytest $(PYTEST_FLAGS) -m "not gpu" $(FRAMEWORK_TESTS)
 
 # From a copy, so that nothing of an earlier build gets in. auditwheel runs patchelf, which it looks for on the PATH.
 wheel: $(VENV)/.tools

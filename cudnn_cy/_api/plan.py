@@ -20,7 +20,7 @@ from cudnn_cy._core.errors import NoDeviceError
 from cudnn_cy._ir.leaves import input_array
 from cudnn_cy._tracing import nests, portable
 from cudnn_cy._tracing.dispatch import Dispatcher, Ref, Replay
-from cudnn_cy._tracing.functions import Arguments, Keywords
+from cudnn_cy._tracing.functions import Arguments, Keywords, SeenByDynamo
 from cudnn_cy._tracing.recording import Offset, Recording
 from cudnn_cy._tracing.trace import Traced, plain_number
 
@@ -33,7 +33,7 @@ class _Given:
     value: Any
 
 
-class Plan(Dispatcher):
+class Plan(Dispatcher, SeenByDynamo):
     """A compiled graph, made by `Graph.compile` or by the `compile` of a fused function.
 
     Call it with arrays of the shapes, dtypes and layouts that it was compiled for, from any library. `out=` takes
@@ -118,6 +118,9 @@ class Plan(Dispatcher):
         each time. It reads what the inputs hold then, and keeps them alive. Floats keep the values given here.
         """
         return self._capture(args, kwargs)
+
+    def _traced_parts(self) -> list[object]:
+        return list(self._recording.closed)
 
     def __repr__(self) -> str:
         count = len(self.steps)

@@ -11,6 +11,7 @@ OPERATIONS = []  # by code, counted from 1. A code is an argument of its kernel,
 _CAUSES = {"multinomial": "a weight was negative, infinite or NaN, or all of a row's were 0"}
 _CAUSES["repeat_interleave"] = "a count was negative, or the counts did not add up to output_size"
 _CAUSES["grouped_mm"] = "an offset was negative, less than the one before it, or past the end"
+_CAUSES["fp8 attention"] = "the scale of the query or of the key was negative"
 
 cdef int64_t unused = 0
 cdef volatile int64_t* word = &unused
@@ -31,6 +32,10 @@ def address():
         word = <int64_t*>memory
         word[0] = 0
     return <uintptr_t>word
+
+
+cdef bint has_report() noexcept nogil:
+    return word[0] != 0
 
 
 cpdef int check() except -1:

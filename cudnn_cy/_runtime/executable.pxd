@@ -7,7 +7,8 @@ cdef class Executable:
     cdef readonly tuple steps
     cdef readonly size_t arena_size
     cdef readonly Py_ssize_t array_count, scalar_count
-    cdef object derive, keep, predecessors
+    cdef readonly object derive
+    cdef object keep, predecessors
     cdef void** step_pointers
     cdef Py_ssize_t step_count
     cdef bint needs_python

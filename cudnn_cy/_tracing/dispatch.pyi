@@ -15,6 +15,7 @@ class Ref:
 
 class Dispatcher:
     _name: str
+    _detour: Any
     _refusal: str | None
     _ignores_options: bool
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
@@ -26,7 +27,7 @@ class Dispatcher:
     def _capture(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Replay: ...
 
 class Function(Dispatcher):
-    def __get__(self, instance: object, owner: type | None = None) -> Any: ...
+    def _bound(self, instance: object) -> Method: ...
 
 class Method(Identity):
     @property

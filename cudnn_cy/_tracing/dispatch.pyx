@@ -45,6 +45,7 @@ from cudnn_cy._tracing.signature cimport (
     take_call,
 )
 
+from importlib import import_module
 from threading import RLock
 from types import MethodType
 
@@ -80,18 +81,19 @@ cdef class Ref:
         self.is_scalar = is_scalar
 
 
-cdef object fill(object pattern, Invocation call):
+cdef object fill(object pattern, Invocation call, list arrays=None):
+    """With the call's own arrays, unless others are given."""
     if type(pattern) is Ref:
         if (<Ref>pattern).is_scalar:
             return call.scalars[(<Ref>pattern).index]
-        return <object>call.slots[(<Ref>pattern).index].array
+        return <object>call.slots[(<Ref>pattern).index].array if arrays is None else arrays[(<Ref>pattern).index]
     if isinstance(pattern, (tuple, list)):
-        items = [fill(item, call) for item in pattern]
+        items = [fill(item, call, arrays) for item in pattern]
         if isinstance(pattern, list):
             return items
         return tuple(items) if type(pattern) is tuple else type(pattern)(*items)
     if isinstance(pattern, dict):
-        return {key: fill(item, call) for key, item in (<dict>pattern).items()}
+        return {key: fill(item, call, arrays) for key, item in (<dict>pattern).items()}
     return pattern
 
 
@@ -122,6 +124,7 @@ cdef class Dispatcher:
     cdef object lock
     cdef public object _name
     cdef public object _refusal         # why no call can run, or None
+    cdef public object _detour          # None, or what may serve a new signature instead; it can answer NotImplemented
     cdef public bint _ignores_options   # all but the stream
 
     def __cinit__(self):
@@ -133,16 +136,28 @@ cdef class Dispatcher:
         return PyVectorcall_Call(self, args, kwargs)
 
     def _capture(self, tuple args, dict kwargs):
-        cdef Invocation values = Invocation()
         cdef Arguments given
         cdef Replay replay = Replay.__new__(Replay)
-        names = tuple(kwargs)
-        for value in (*args, *kwargs.values()):
-            values.add_slot(value)
-            values.addresses[values.slot_count - 1] = <void*>value
-        given.values, given.count, given.names = <PyObject**>values.addresses, len(args), <PyObject*>names
+        _held = pack(args, kwargs, &given)
         replay.call = Invocation()
         return dispatch(self, &given, replay.call, replay)
+
+    def _learn(self, tuple args, dict kwargs):
+        """Traces the call, if its signature is new, without making it."""
+        cdef Arguments given
+        _held = pack(args, kwargs, &given)
+        record(self, &given, Invocation(), current_settings())
+
+
+cdef object pack(tuple args, dict kwargs, Arguments* given):
+    """Returns what `given` points into."""
+    cdef Invocation values = Invocation()
+    names = tuple(kwargs)
+    for value in (*args, *kwargs.values()):
+        values.add_slot(value)
+        values.addresses[values.slot_count - 1] = <void*>value
+    given.values, given.count, given.names = <PyObject**>values.addresses, len(args), <PyObject*>names
+    return values, names
 
 
 cdef object vectorcall(Dispatcher self, PyObject** values, size_t flagged, PyObject* names):
@@ -166,6 +181,8 @@ cdef Entry look_up(Dispatcher self, const Arguments* given, Invocation call, Set
                 count += 1
         for index in range(count):
             call.add_argument(<object>given.values[index], 0)
+        if call.has_tensors and not self._ignores_options:
+            pytorch.add_autocast(call)
         return None if call.symbolic else self.table.find(call, guarded)
     except (TypeError, ValueError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
@@ -180,7 +197,7 @@ cdef Entry record(Dispatcher self, const Arguments* given, Invocation call, Sett
         call.watched = []
         entry = look_up(self, given, call, settings, guarded)
         if entry is None:
-            return self.table.add(call, guarded, self._record(*unpacked(given)))
+            return self.table.add(call, guarded, pytorch.untraced(self._record)(*unpacked(given)))
     if entry.array_order is not None:
         call.reorder(entry.array_order, entry.scalar_order)
     return entry
@@ -216,7 +233,8 @@ cdef Variant compile_variant(
         view = &call.slots[index].view
         layouts.append((tuple([view.strides[axis] for axis in range(view.rank)]), alignment_of(view)))
     program = entry.recording.program
-    compiled = self._compile(entry.recording, layouts, place.device, library == LIBRARY_JAX, offsets)
+    compile = pytorch.untraced(self._compile)
+    compiled = compile(entry.recording, layouts, place.device, library == LIBRARY_JAX, offsets)
     variant.executable = <Executable?>compiled.executable
     variant.verifier, variant.is_random = compiled.verifier, compiled.is_random
     weigh(entry, compiled.host_bytes)
@@ -273,6 +291,15 @@ cdef int verify(Dispatcher self, Variant variant, Invocation call, const Placeme
     return 0
 
 
+cdef object take_part(str framework, Entry entry, Invocation call):
+    """Hands the call to the framework that is differentiating or tracing."""
+    cdef Py_ssize_t index
+    arrays = [<object>call.slots[index].array for index in range(call.slot_count)]
+    floats = [call.scalars[index] for index in range(call.scalar_count)]
+    bridge = import_module(f"cudnn_cy.interop.{framework}._calls")
+    return fill(entry.result, call, pytorch.untraced(bridge.take_part)(entry.recording, arrays, floats))
+
+
 cdef object dispatch(Dispatcher self, const Arguments* given, Invocation call, Replay replay):
     cdef Settings settings = current_settings()
     cdef Py_ssize_t index
@@ -285,18 +312,26 @@ cdef object dispatch(Dispatcher self, const Arguments* given, Invocation call, R
     if entry is None:
         if call.symbolic:
             return self._inline(*unpacked(given))
+        if self._detour is not None and not (call.stand_ins or call.needs_grad):
+            result = pytorch.untraced(self._detour)(*unpacked(given))
+            if result is not NotImplemented:
+                return result
         entry = record(self, given, call, settings)
     elif entry.array_order is not None:
         call.reorder(entry.array_order, entry.scalar_order)
     if self._refusal is not None:
         raise NoDeviceError(self._refusal)
+    if call.stand_ins and not call.has_tensors:
+        return take_part("jax", entry, call)
     if entry.viewer is not None:
         for view in entry.viewer(<object>call.slots[0].array):
             call.add_slot(view)
         return fill(entry.result, call)
     mailbox.check()
-    if entry.has_tensors:
-        pytorch.refuse_transformations(call, self._name)
+    if call.has_tensors and (pytorch.is_transformed(call, self._name) or call.stand_ins):
+        if replay is not None:
+            raise ValueError(f"{self._name}: autograd cannot follow a replay. Capture it under torch.no_grad().")
+        return take_part("torch", entry, call)
 
     cdef Placement place = entry.place
     if place.leader < 0:
@@ -339,9 +374,7 @@ cdef object dispatch(Dispatcher self, const Arguments* given, Invocation call, R
 cdef class Function(Dispatcher):
     """A dispatcher that becomes a method in a class."""
 
-    def __get__(self, instance, owner):
-        if instance is None:
-            return self
+    def _bound(self, instance):
         cdef Method method = Method.__new__(Method)
         method.target = instance
         method.function = self

@@ -1,5 +1,5 @@
 import enum
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 MISSING: object
@@ -25,3 +25,8 @@ class Guard:
 class Guards:
     def __init__(self, name: str, guards: Iterable[Guard]) -> None: ...
     def __call__(self) -> bool: ...
+
+class Reading:
+    def __init__(self, read: Callable[[], Any]) -> None: ...
+    @property
+    def value(self) -> Any: ...

@@ -75,6 +75,20 @@ cdef class Guards:
         cdef Guard guard
         for guard in self.guards:
             if not guard.holds():
-                logging.getLogger("cudnn_cy").debug("%s is traced again, since %s may have changed", self.name, guard.label)
+                logging.getLogger("cudnn_cy").debug("%s is traced again: %s may differ", self.name, guard.label)
                 return False
         return True
+
+
+@cython.final
+cdef class Reading:
+    """Dynamo would trace into a property that is written in Python. Of this one it guards the value."""
+
+    cdef object read
+
+    def __init__(self, read):
+        self.read = read
+
+    @property
+    def value(self):
+        return self.read()

@@ -9,7 +9,7 @@ from typing import Any
 
 from cudnn_cy._ir.graph import Value, next_serial
 from cudnn_cy._ir.views import RESHAPE
-from cudnn_cy._tracing import aliases, nests
+from cudnn_cy._tracing import aliases, autocast, nests
 from cudnn_cy._tracing.floats import static
 from cudnn_cy._tracing.functions import Arguments, Keywords, TracedFunction
 from cudnn_cy._tracing.recording import Recording
@@ -53,6 +53,8 @@ class Operation(TracedFunction):
         since, outer, trace.operands = next_serial(), trace.operands, operands
         try:
             args, kwargs = nests.map_arguments(unwrap, args, kwargs)
+            if trace.has_tensors and out is None:
+                args, kwargs = autocast.applied(self._name, self._signature, args, kwargs)
             values = self._function(*args, **kwargs)
             made = [leaf for leaf in nests.leaves(values) if isinstance(leaf, Value)]
             trace.keep_effects([*made, *(tensor.value for tensor in operands.values())], since)

@@ -42,6 +42,7 @@ class Recording:
     order: tuple[tuple[int, ...], tuple[int, ...]] | None = None
     conditions: tuple[Callable[[], bool], ...] = ()  # the function is traced again when one of them fails
     viewer: Callable[[Program, Any], Any] | None = None  # see aliases.py
+    staged: Any = field(default=None, init=False)  # see staged.py
     _strides: list[Shape] = field(default_factory=list, init=False)
     _compiled: dict[object, Compiled] = field(default_factory=dict, init=False)
 

@@ -40,6 +40,9 @@ cdef class Invocation:
     cdef Py_ssize_t word_count, slot_count, scalar_count, object_count
     cdef Py_ssize_t word_capacity, slot_capacity, scalar_capacity, object_capacity
     cdef bint symbolic              # an argument belongs to a trace
+    cdef bint has_tensors           # of PyTorch
+    cdef bint needs_grad            # one of those does, and autograd is on
+    cdef Py_ssize_t stand_ins       # arrays without memory, of a transformation; their views are not filled in
     cdef void* read_stream          # what producers without a current stream were told to order
     cdef list watched               # if not None, collects the arguments that the words stand for by their address
 
@@ -50,6 +53,7 @@ cdef class Invocation:
     cdef int add_scalar(self, double value) except -1
     cdef Slot* add_slot(self, object array) except NULL
     cdef int add_array(self, object array) except -1
+    cdef int add_stand_in(self, object array, object error) except -1
     cdef int reorder(self, tuple arrays, tuple scalars) except -1
     cdef void drop_slots(self, Py_ssize_t kept) noexcept
     cdef void clear(self) noexcept

@@ -20,6 +20,7 @@ from contextvars import ContextVar
 import numpy as np
 
 from cudnn_cy._compiler.policy import Policy
+from cudnn_cy._core import stand_ins
 
 cdef extern from "Python.h":
     int PyContextVar_Get(object variable, PyObject* default, PyObject** value) except -1
@@ -106,15 +107,6 @@ cdef inline int reserve_words(Invocation call, Py_ssize_t count) except -1:
     return 0
 
 
-cdef int refuse_gradient() except -1:
-    if sys.modules["torch"].is_grad_enabled():
-        raise ValueError(
-            "a PyTorch tensor requires grad, and the result would be cut off from autograd. Wrap the function in "
-            "cudnn_cy.interop.torch.autograd, or use torch.no_grad() or tensor.detach()."
-        )
-    return 0
-
-
 # The type of the last array, which skips the tests for everything else.
 cdef object last_array_type = None
 
@@ -142,7 +134,8 @@ cdef class Invocation:
             self.object_count -= 1
             Py_XDECREF(self.objects[self.object_count])
         self.word_count = self.scalar_count = 0
-        self.symbolic = False
+        self.stand_ins = 0
+        self.symbolic = self.has_tensors = self.needs_grad = False
         self.watched = None
 
     cdef int add_word(self, int64_t word) except -1:
@@ -195,11 +188,16 @@ cdef class Invocation:
         cdef Slot* slot = self.add_slot(array)
         cdef View* view = &slot.view
         cdef int axis
-        owner = read_view_on(array, view, self.read_stream)
+        try:
+            owner = read_view_on(array, view, self.read_stream)
+        except Exception as error:
+            return self.add_stand_in(array, error)
         Py_INCREF(owner)
         slot.owner = <PyObject*>owner
-        if view.library == LIBRARY_TORCH and array.requires_grad:
-            refuse_gradient()
+        if view.library == LIBRARY_TORCH:
+            self.has_tensors = True
+            if not self.needs_grad and array.requires_grad:
+                self.needs_grad = sys.modules["torch"].is_grad_enabled()
         reserve_words(self, 1 + 2 * MAX_RANK)
         cdef int64_t* word = &self.words[self.word_count]
         word[0] = (
@@ -211,6 +209,15 @@ cdef class Invocation:
             word[2 + 2 * axis] = view.strides[axis] if view.shape[axis] > 1 else 0
         self.word_count += 1 + 2 * view.rank
         return 0
+
+    cdef int add_stand_in(self, object array, object error) except -1:
+        """For an array that could not be read."""
+        found = stand_ins.of(array)
+        if found is None:
+            raise error
+        self.stand_ins += 1
+        self.has_tensors |= found.framework == "torch"
+        return self.add_object(found)
 
     cdef int add_argument(self, object value, int depth) except -1:
         cdef int overflow = 0

@@ -23,7 +23,6 @@ cdef class Entry:
     cdef tuple closed, written, array_order, scalar_order
     cdef bytes closed_key
     cdef object viewer              # if not None, it makes the results, which are views of the one array
-    cdef bint has_tensors           # of PyTorch's
     cdef tuple written_tensors
     cdef Placement place
     cdef Variant usual              # when no arrays overlap, and all are on a GPU

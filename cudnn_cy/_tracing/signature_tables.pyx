@@ -108,17 +108,20 @@ cdef class Table:
         entry.conditions = recording.conditions
         entry.written = recording.written
         entry.variants = {}
-        words = call.word_count
+        words, stand_ins = call.word_count, call.stand_ins
         for array in entry.closed:
             call.add_array(array)
         entry.closed_key = words_from(call, words)
         if recording.order is not None:
             entry.array_order, entry.scalar_order = recording.order
             call.reorder(entry.array_order, entry.scalar_order)
+        if call.stand_ins:
+            if call.stand_ins == stand_ins:  # one that is closed over does not outlive its transformation
+                self.insert(entry, call)
+            return entry
         recording.check([<object>call.slots[index].array for index in range(call.slot_count)])
         survey(call, &entry.place)
         tensors = [index for index in range(call.slot_count) if call.slots[index].view.library == LIBRARY_TORCH]
-        entry.has_tensors = bool(tensors)
         entry.written_tensors = tuple([index for index in entry.written if index in tensors])
         if recording.viewer is not None and call.slot_count == 1:
             entry.viewer = recording.viewer(recording.program, <object>call.slots[0].array)

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from cudnn_cy._core import dtypes, inspection
+from cudnn_cy._core import dtypes, inspection, stand_ins
 from cudnn_cy._core.array import ArrayBase
 from cudnn_cy._core.shapes import reach_back
 from cudnn_cy._tracing import nests, outside
@@ -112,7 +112,8 @@ def _without_cupy_reads(name: str) -> Iterator[None]:
 
 
 def _library(array: object) -> str:
-    return str(inspection.describe(array)["library"])
+    stand_in = stand_ins.of(array)
+    return stand_in.framework if stand_in else str(inspection.describe(array)["library"])
 
 
 def _is_host_readable(array: Any) -> bool:

@@ -9,13 +9,14 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
 
 from cudnn_cy._compiler.policy import Policy
-from cudnn_cy._core import dtypes, inspection, pickling
+from cudnn_cy._core import dtypes, inspection, pickling, stand_ins
 from cudnn_cy._ir import leaves
 from cudnn_cy._ir.graph import Program, Shape, Value, ancestors
 from cudnn_cy._ir.pointwise import cast
@@ -120,6 +121,7 @@ class Trace:
         self.conditions: list[Callable[[], bool]] = []  # on what the function read besides its arguments
         self.snapshotted: set[int] = set()  # the ids of the arrays that the function made constants of
         self.has_numpy_scalars = False  # among the operands; the function may have read them from an array
+        self.has_tensors = False  # of PyTorch among the arguments; its autocast then applies
         self.effects: list[Value] = []
         self.any_layout: list[Traced] = []
         self.restrictions: list[dict[str, Any]] = []  # options that were set inside the function
@@ -162,6 +164,7 @@ class Trace:
         if isinstance(leaf, Traced):
             return leaf
         if inspection.is_array(leaf):
+            self.has_tensors |= isinstance(leaf, getattr(sys.modules.get("torch"), "Tensor", ()))
             return self._array(leaf, name)
         leaf = plain_number(leaf)
         if isinstance(leaf, float):
@@ -188,6 +191,8 @@ class Trace:
         return plain_number(leaf)
 
     def _array(self, array: object, name: str) -> Traced:
+        if stand_in := stand_ins.of(array):
+            return self.input(stand_in.shape, stand_in.dtype, name)
         try:
             view = inspection.describe(array)
         except TypeError as error:

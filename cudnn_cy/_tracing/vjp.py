@@ -162,6 +162,16 @@ def _is_recomputed(value: Value) -> bool:
     return value.op in (*VIEWS, LITERAL, CONSTANT)
 
 
+def residuals_of(gradients: Sequence[Value], since: int) -> list[Value]:
+    """What the gradients read of the forward pass, whose nodes are older than `since`."""
+
+    def is_residual(value: Value) -> bool:
+        return value.node.serial < since and not _is_recomputed(value)
+
+    read = [*gradients, *(value for node in ancestors(gradients, is_residual) for value in node.inputs)]
+    return [value for value in dict.fromkeys(read) if is_residual(value)]
+
+
 def own_options(function: object) -> Keywords:
     return function._options if isinstance(function, TracedFunction) else {}
 
@@ -185,11 +195,7 @@ class _Forward(TracedFunction):
         seeds = [input_array(output.shape, output.dtype) for output in _present(outputs)]
         gradients = backward(_present(outputs), seeds, _present(sources))
 
-        def is_residual(value: Value) -> bool:
-            return value.node.serial < since and not _is_recomputed(value)
-
-        read = [*gradients, *(value for node in ancestors(gradients, is_residual) for value in node.inputs)]
-        residuals = [value for value in dict.fromkeys(read) if is_residual(value)]
+        residuals = residuals_of(gradients, since)
         returned = {leaf.value: leaf for leaf in nests.leaves(result) if isinstance(leaf, Traced)}
         kept: list[Passed | Traced] = []
         for value in residuals:

@@ -75,25 +75,21 @@ def test_overwriting_what_the_backward_pass_reads_is_refused(overwritten):
         y.sum().backward()
 
 
-def test_a_closed_over_tensor_must_not_require_grad():
+def test_a_closed_over_tensor_gets_its_gradient():
     x, w = tensors((5,), (5,))
-    function = autograd(lambda x: x * w)
-    w.requires_grad_(False)
-    function(x)
-    w.requires_grad_(True)
-    for argument in (x, x.detach(), x[:1]):
-        with pytest.raises(ValueError, match="closes over a tensor that requires grad"):
-            function(argument)
+    function = autograd(lambda x: x * w[:])
+    with torch.no_grad():
+        function(x)
+    for argument in (x, x.detach()):
+        torch.testing.assert_close(torch.autograd.grad(function(argument).sum(), w)[0], x)
 
 
-def test_writes_and_second_derivatives_are_refused():
+def test_a_leaf_is_not_overwritten():
     (x,) = tensors((5,))
     before = x.detach().clone()
-    with pytest.raises(ValueError, match="writes to a tensor that requires grad"):
+    with pytest.raises(RuntimeError, match="leaf Variable"):
         autograd(dnn.relu)(x, inplace=True)
     assert torch.equal(x, before)
-    with pytest.raises(RuntimeError, match="create_graph"):
-        torch.autograd.grad(autograd(dnn.exp)(x).sum(), x, create_graph=True)
 
 
 def test_running_statistics_are_updated_once_on_a_side_stream():

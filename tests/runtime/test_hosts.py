@@ -46,8 +46,7 @@ def test_a_transformation_that_would_not_see_the_call_is_refused():
 
     with pytest.raises(ValueError, match=r"torch\.jit\.trace"):
         torch().jit.trace(function, ones())
-    with pytest.raises(ValueError, match="make_fx"):
-        make_fx(function)(ones())
+    assert make_fx(function)(ones())(ones() * 2).tolist() == [8] * 4
     with forward_ad.dual_level():
         assert function(ones()).tolist() == [4] * 4
         with pytest.raises(ValueError, match="forward-mode"):

@@ -130,8 +130,7 @@ def test_gradients_are_not_cut_off_silently():
         assert torch.equal(dnn.relu(x), x.relu())
         assert torch.equal(closure(x), x + x)
     for call in (lambda: dnn.relu(x), lambda: closure(x.detach())):
-        with pytest.raises(ValueError, match=r"interop\.torch\.autograd"):
-            call()
+        assert call().requires_grad
     with pytest.raises(ValueError, match="other is a Tensor on the CPU"):
         dnn.add(x.detach(), torch.ones(8))
 

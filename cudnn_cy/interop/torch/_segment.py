@@ -128,6 +128,7 @@ class Segment:
 
     def _trace(self, inputs: Sequence[Any]) -> list[Any]:
         trace = trace_of(())
+        trace.has_tensors = False  # the graph holds the casts of autocast already
         values = _script.run(self._instructions, [trace.lift(x) for x in inputs])
         results = _script.resolve(self._results, values)
         free: dict[Value, Traced] = {}  # only our own code reads these, so equal ones may share their memory

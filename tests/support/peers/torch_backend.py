@@ -12,7 +12,9 @@ from support.cpu.libraries import numbers, rounded
 from cudnn_cy._compiler.target import Target
 from cudnn_cy._tracing import nests
 from cudnn_cy._tracing.dispatch import Ref
-from cudnn_cy.interop.torch import _backend, _segment
+from cudnn_cy._tracing.recording import Recording
+from cudnn_cy._tracing.staged import Staged
+from cudnn_cy.interop.torch import _backend, _calls, _segment
 
 Graph = _segment.Graph
 
@@ -71,6 +73,13 @@ class Bench(logging.Handler):
 
     def compile(self, function, **keywords):
         return torch.compile(function, backend=_backend.backend, **keywords)
+
+    def run_our_calls(self, monkeypatch):
+        """Lets our functions take CPU tensors that autograd or a tracer follows."""
+        if self.device == "cpu":
+            monkeypatch.setattr(_calls, "DEVICE_TYPE", "cpu")
+            monkeypatch.setattr(Recording, "check", lambda *_: None)
+            monkeypatch.setattr(Staged, "__call__", lambda staged, *args: self._run(staged, args))
 
     def plans(self):
         return [plan(graph._record(args, {}), args) for graph, args in self.calls]

@@ -1,0 +1,1 @@
+"""Our functions within JAX's transformations. It is imported when one of them first meets a tracer."""

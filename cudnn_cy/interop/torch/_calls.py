@@ -1,0 +1,150 @@
+"""Our calls within autograd, torch.func, and the graphs that PyTorch traces."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from cudnn_cy._core import stand_ins
+from cudnn_cy._ir.graph import ancestors
+from cudnn_cy._tracing.recording import Recording
+from cudnn_cy._tracing.staged import Indices, Staged, restored
+from cudnn_cy.interop.torch import _dynamo, _operator
+
+DEVICE_TYPE = "cuda"
+_serials = itertools.count()
+
+
+@dataclasses.dataclass
+class _Call:
+    staged: Staged
+    floats: Sequence[float]
+    saved: Indices = ()  # among its inputs and outputs
+
+
+def take_part(recording: Recording, arrays: Sequence[Any], floats: Sequence[float]) -> list[Any]:
+    """What stands for each input of the call afterwards, and then its outputs."""
+    first = len(arrays) - len(recording.closed)
+    device = next(x.device for x in arrays if isinstance(x, torch.Tensor))
+    tensors = [*map(_dynamo.as_tensor, arrays[:first]), *_dynamo.closed_over(recording)]
+    for slot, x in enumerate(tensors):
+        if x.device.type != DEVICE_TYPE and isinstance(arrays[slot], torch.Tensor):
+            raise ValueError(
+                f"{recording.name}: {recording.input_name(slot)} is on the {x.device}. Move it to the GPU."
+            )
+    staged, operands = Staged.of(recording), [x.to(device) if x.device.type == "cpu" else x for x in tensors]
+    is_tracked = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    read = {node.output for node in ancestors(staged.program.outputs)} if recording.written and is_tracked else ()
+    for slot in recording.written:
+        if is_tracked and not tensors[slot].requires_grad and recording.input_name(slot).partition("[")[0] == "out":
+            raise ValueError(f"{recording.name}: a tensor requires grad, and out= would be cut off from autograd.")
+        if staged.program.inputs[slot] in read:  # the gradient may need what it held
+            operands[slot] = operands[slot].clone()
+    outputs, count = apply(staged, operands, floats), len(recording.program.outputs)
+    results = [*arrays, *outputs[:count]]
+    for slot, value in zip(recording.written, outputs[count:], strict=True):
+        if tensors[slot].requires_grad:
+            results[slot] = tensors[slot].copy_(value)
+        else:  # a buffer does not join the graph, but the value that is returned for it does
+            tensors[slot].copy_(value.detach())
+            results[slot] = value if value.requires_grad else results[slot]
+    return results
+
+
+def apply(staged: Staged, tensors: Sequence[Any], floats: Sequence[float]) -> Any:
+    varying = tuple(i for i, x in enumerate(tensors) if x.requires_grad) if torch.is_grad_enabled() else ()
+    is_transformed = torch._C._are_functorch_transforms_active()
+    if not (varying or is_transformed):
+        return _run(staged, tensors, floats)
+    forward, saved = staged.with_residuals(varying)
+    if is_transformed:  # an outer transformation may differentiate by other inputs
+        call = _Call(forward, floats, tuple(sorted({*saved, *range(len(tensors))})))
+        return _Transformed.apply(call, *tensors)[: len(staged.program.outputs)]
+    return CudnnFused.apply(_Call(forward, floats, saved), *tensors)[: len(staged.program.outputs)]
+
+
+def _run(staged: Staged, tensors: Sequence[Any], floats: Sequence[float]) -> Any:
+    tensors = [x.resolve_neg() for x in tensors]
+    if stand_ins.is_recording(torch) or any(type(x) not in (torch.Tensor, torch.nn.Parameter) for x in tensors):
+        if staged.is_random:  # one more float tells it from others, which PyTorch would merge with it
+            return _operator.RANDOM_CALL(staged.text, tensors, [*floats, float(next(_serials))])
+        return _operator.CALL(staged.text, tensors, floats)
+    return staged(*tensors, *floats)
+
+
+def _remember(ctx: Any, call: _Call, tensors: Sequence[Any], outputs: Sequence[Any]) -> None:
+    ctx.call, known = call, (*tensors, *outputs)
+    ctx.save_for_backward(*(known[i] for i in call.saved))
+
+
+def _gradients(ctx: Any, needed: Sequence[bool], cotangents: Sequence[Any]) -> list[Any]:
+    seeded = tuple(i for i, dy in enumerate(cotangents) if dy is not None and dy.is_floating_point())
+    varying, call = tuple(i for i, is_needed in enumerate(needed) if is_needed), ctx.call
+    found = {}
+    if seeded and varying:
+        given = (cotangents[i] for i in seeded)
+        operands = [*ctx.saved_tensors, *(dy if dy.layout == torch.strided else dy.to_dense() for dy in given)]
+        pullback = call.staged.pullback(call.saved, seeded, varying)
+        found = dict(zip(varying, apply(pullback, operands, call.floats), strict=True))
+    return [found.get(i) for i in range(len(needed))]
+
+
+class CudnnFused(torch.autograd.Function):  # type: ignore[misc]
+    """PyTorch shows this name in a result's grad_fn. The residuals are outputs, so that it has a second derivative."""
+
+    @staticmethod
+    def forward(ctx: Any, call: _Call, *tensors: Any) -> tuple[Any, ...]:
+        outputs = _Transformed.forward(call, *tensors)
+        _Transformed.setup_context(ctx, (call, *tensors), outputs)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
+        return None, *_gradients(ctx, ctx.needs_input_grad[1:], cotangents)
+
+
+class _Transformed(torch.autograd.Function):  # type: ignore[misc]
+    """The same in the form that torch.func needs, which takes the host twice as long."""
+
+    backward = CudnnFused.backward
+
+    @staticmethod
+    def forward(call: _Call, *tensors: Any) -> tuple[Any, ...]:
+        return tuple(_run(call.staged, tensors, call.floats))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], outputs: tuple[Any, ...]) -> None:
+        _remember(ctx, inputs[0], inputs[1:], outputs)
+        ctx.mark_non_differentiable(*(y for y in outputs if not y.is_floating_point()))
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def vmap(info: Any, axes: Sequence[int | None], call: _Call, *tensors: Any) -> tuple[Any, Any]:
+        """One call for each entry of the batch."""
+        if call.staged.is_random and info.randomness != "different":
+            raise RuntimeError(f"{call.staged._name}: it draws random numbers, so vmap needs randomness='different'.")
+        columns = [
+            [x] * info.batch_size if axis is None else x.unbind(axis) for x, axis in zip(tensors, axes[1:], strict=True)
+        ]
+        rows = [apply(call.staged, entry, call.floats) for entry in zip(*columns, strict=True)]
+        outputs = tuple(map(torch.stack, zip(*rows, strict=True)))
+        return outputs, (0,) * len(outputs)
+
+
+def _remember_all(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Any]) -> None:
+    text, tensors, floats = inputs
+    floats = floats[: len(restored(text).program.scalars)]
+    _remember(ctx, _Call(restored(text), floats, tuple(range(len(tensors) + len(output)))), tensors, output)
+
+
+def _of_operator(ctx: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
+    _, needed, floats = ctx.needs_input_grad
+    return None, _gradients(ctx, needed, cotangents), [] if floats == [] else None
+
+
+for _each in (_operator.CALL, _operator.RANDOM_CALL):
+    torch.library.register_autograd(_each, _of_operator, setup_context=_remember_all)

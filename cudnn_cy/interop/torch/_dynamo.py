@@ -1,0 +1,136 @@
+"""How Dynamo sees one of our functions: as one opaque call, whose state it guards and whose tensors it passes in."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import weakref
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+import torch
+
+from cudnn_cy._core import stand_ins
+from cudnn_cy._tracing import nests
+from cudnn_cy._tracing.guards import Guards, Reading
+from cudnn_cy._tracing.reach import Reach
+from cudnn_cy._tracing.recording import Recording
+
+_serials = itertools.count()
+_views: weakref.WeakValueDictionary[str, _View] = weakref.WeakValueDictionary()  # by their token
+_faces: dict[int, Callable[..., Any]] = {}
+_running: ContextVar[tuple[_View, dict[int, Any]] | None] = ContextVar("cudnn_cy.dynamo", default=None)
+
+
+class _View:
+    """What a function can reach. Dynamo guards the token, which changes whenever that does."""
+
+    def __init__(self, function: Callable[[], Any]) -> None:
+        self.function, self.token = function, ""
+        self.conditions: list[Callable[[], bool]] = []
+        self.form: tuple[Any, ...] = ()  # of the last results
+        self.arrays: list[Any] = []
+        self.tensors: list[Any] = []
+
+    def current(self) -> tuple[str, list[Any]]:
+        if not self.token or not all(condition() for condition in self.conditions):
+            reach = Reach([self.function()])
+            _views.pop(self.token, None)
+            self.token = f"{self.function()._name} {next(_serials)}"
+            self.conditions, self.arrays = [Guards(self.token, reach.read_guards())], reach.arrays
+            self.tensors = list(map(as_tensor, reach.arrays))
+            _views[self.token] = self
+        return self.token, self.tensors
+
+
+def as_tensor(array: Any) -> Any:
+    if isinstance(array, torch.Tensor):
+        return array
+    return torch.from_numpy(array) if isinstance(array, np.ndarray) else torch.from_dlpack(array)
+
+
+def face_of(function: Any) -> Callable[..., Any]:
+    """The Python function that Dynamo traces in place of `function`."""
+    if (key := id(function)) not in _faces:
+        torch._dynamo.allow_in_graph(opaque)
+        torch._dynamo.assume_constant_result(_last_form)
+        state = Reading(_View(weakref.ref(function, lambda _: _faces.pop(key))).current)
+
+        def face(*args: Any, **kwargs: Any) -> Any:
+            token, tensors = state.value
+            results = opaque(token, tensors, args, kwargs)
+            return _rebuilt(_last_form(token), results)
+
+        face.body = getattr(function, "_function", None)  # type: ignore[attr-defined]
+        _faces[key] = face
+    return _faces[key]
+
+
+def opaque(token: str, tensors: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Dynamo puts it into its graph. It runs on fake tensors, and with the backend "eager" on real ones."""
+
+    def known(leaf: Any) -> Any:
+        kinds = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+        return kinds[type(leaf)](leaf) if type(leaf) in kinds else leaf
+
+    view, (args, kwargs) = _views[token], nests.map_leaves(known, (args, kwargs))
+    if stand_ins.is_recording(torch):  # the body sees real tensors where it closes over them
+        with torch.utils._python_dispatch._disable_current_modes():
+            view.function()._learn(args, kwargs)
+    running = _running.set((view, dict(zip(map(id, view.arrays), tensors, strict=True))))
+    try:
+        results: list[Any] = []
+        view.form = _form(view.function()(*args, **kwargs), results)
+        return results
+    finally:
+        _running.reset(running)
+
+
+def _form(nest: Any, tensors: list[Any]) -> tuple[Any, ...]:
+    """How results nest, which an opaque call cannot return. Their tensors are added to the list."""
+    if isinstance(nest, torch.Tensor):
+        tensors.append(nest)
+        return "tensor", len(tensors) - 1
+    if isinstance(nest, dict):
+        return "dict", tuple(nest), _form(list(nest.values()), tensors)
+    if isinstance(nest, tuple | list):
+        return type(nest).__name__, getattr(nest, "_fields", ()), tuple(_form(item, tensors) for item in nest)
+    return "value", nest
+
+
+def _last_form(token: str) -> Any:
+    return _views[token].form
+
+
+def _rebuilt(form: Any, tensors: Any) -> Any:
+    if form[0] in ("tensor", "value"):
+        return tensors[form[1]] if form[0] == "tensor" else form[1]
+    if form[0] == "dict":
+        return dict(zip(form[1], _rebuilt(form[2], tensors), strict=True))
+    items = [_rebuilt(item, tensors) for item in form[2]]
+    if form[1]:
+        return collections.namedtuple(form[0], form[1])(*items)
+    return items if form[0] == "list" else tuple(items)
+
+
+def closed_over(recording: Recording) -> list[Any]:
+    """The tensors that stand for its closed-over arrays. A view is taken anew, so that autograd sees it."""
+    view, given = _running.get() or (None, {})
+    if view is not None and stand_ins.is_recording(torch):
+        if not all(condition() for condition in recording.conditions):
+            raise ValueError(
+                f"{recording.name}: it changes state that it reads, so torch.compile cannot keep its trace."
+            )
+        view.conditions += (each for each in recording.conditions if each not in view.conditions)
+
+    def found(array: Any) -> Any:
+        if id(array) in given:
+            return given[id(array)]
+        base = array._base if isinstance(array, torch.Tensor) else None
+        if base is not None and base.dtype == array.dtype and (id(base) in given or base.requires_grad):
+            return given.get(id(base), base).as_strided(array.shape, array.stride(), array.storage_offset())
+        return torch.tensor(array) if isinstance(array, np.ndarray) and view is not None else as_tensor(array)
+
+    return list(map(found, recording.closed))
