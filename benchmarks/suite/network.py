@@ -22,8 +22,8 @@ class Contest(NamedTuple):
     expected: list[Any]  # in float32
 
 
-def prepare(name: str) -> Contest:
-    """Training is the forward pass and all gradients in bfloat16, and inference is in float16."""
+def prepare(name: str, **how: Any) -> Contest:
+    """Training is the forward pass and all gradients in bfloat16, and inference is in float16. `how` compiles."""
     is_training = name.startswith("+")
     torch.manual_seed(0)
     torch.set_grad_enabled(is_training)
@@ -37,7 +37,7 @@ def prepare(name: str) -> Contest:
     if x.ndim == 4:
         model, x = model.to(memory_format=torch.channels_last), x.contiguous(memory_format=torch.channels_last)
     function, state = exported(model, x)
-    peers = [model, *[torch.compile(model, dynamic=False)] * WITH_COMPILE]
+    peers = [model, *[torch.compile(model, dynamic=False, **how)] * (WITH_COMPILE or bool(how))]
     if not is_training:
         constants = {key: dnn.constant(value) if value.is_floating_point() else value for key, value in state.items()}
         forward = [partial(lambda peer: [peer(x)], peer) for peer in peers]

@@ -1,12 +1,15 @@
 """Networks and operations beside the faster of eager PyTorch and torch.compile, as Markdown tables.
 
-python benchmarks/suite/run.py [networks] [others] [operations] [sweep] [NETWORK ...]
+python benchmarks/suite/run.py [PART ...] [NETWORK ...]
+
+The parts are networks, others, operations, sweep, backend, zoo, attention and generation.
 
 Each network and each share of the operations is a process. They compile side by side from empty caches, and then have
 the GPU in turn. COMPILE=0 leaves out torch.compile, which takes most of the time. It needs PyTorch and timm.
 """
 
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -24,7 +27,8 @@ SETS = {
     "others": """swin_tiny_patch4_window7_224 inception_v3 resnext50_32x4d vgg16 poolformer_s12 ghostnet_100
         resmlp_12_224 translator +mobilenetv2_100 +convnext_atto +llama""",
 }
-SHARES = {"operations": 2, "sweep": 3}
+SHARES = {"operations": 2, "sweep": 3, "attention": 5, "zoo": 10}
+PEERS = {"backend": ["`fuse`"], "attention": ["cudnn-frontend", "`flex_attention`"]}
 CACHES = ("CUDNN_CY_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
 LONGEST_WAIT = 200  # seconds, for the slowest process to have compiled
 Row = dict[str, Any]
@@ -33,6 +37,10 @@ Row = dict[str, Any]
 def commands(part: str) -> list[list[str]]:
     if part in SHARES:
         return [[f"{part}.py", str(share), str(SHARES[part])] for share in range(SHARES[part])]
+    if part == "backend":
+        return [["backend.py", name] for name in SETS["networks"].split()]
+    if part == "generation":
+        return [["growing.py"], *(["generation.py", name] for name in ("decode-1", "decode-32", "prefill"))]
     return [["network.py", name] for name in SETS.get(part, part).split()]
 
 
@@ -58,15 +66,16 @@ def measure(parts: Sequence[str]) -> dict[str, list[Row]]:
 
 
 def ratio(row: Row) -> float:
-    return float(row["times"][0] / min(row["times"][1:]))
+    return float(row["times"][0] / min(filter(None, row["times"][1:]), default=math.nan))
 
 
-def table(rows: Sequence[Row]) -> str:
+def table(rows: Sequence[Row], peers: Sequence[str]) -> str:
     """Times are µs. The error is the distance from float32 for a network, and from PyTorch for an operation."""
     timed = sorted((row for row in rows if "failed" not in row), key=ratio)
-    lines = ["| Work | Ours | Eager | `torch.compile` | Ratio | Error | Ready (s) | Peak (MiB) |", "|---" * 8 + "|"]
+    titles = ["Work", "Ours", *peers, "Ratio", "Error", "Ready (s)", "Peak (MiB)"]
+    lines = [f"| {' | '.join(titles)} |", "|---" * len(titles) + "|"]
     for row in timed:
-        times = [*(f"{each:.{0 if each >= 100 else 1}f}" for each in row["times"]), ""][:3]
+        times = [*(f"{x:.{0 if x >= 100 else 1}f}" if x else "" for x in row["times"]), ""][: 1 + len(peers)]
         ready = row.get("ready", [])[::2]
         others = (" / ".join(map(str, figures)) for figures in (row["errors"], ready, row.get("memory", [])))
         lines.append("| " + " | ".join([row["case"], *times, f"{ratio(row):.2f}", *others]) + " |")
@@ -83,4 +92,4 @@ def table(rows: Sequence[Row]) -> str:
 
 if __name__ == "__main__":
     for title, found in measure(sys.argv[1:] or ["networks", "operations"]).items():
-        print(f"## {title}\n\n{table(found)}\n")
+        print(f"## {title}\n\n{table(found, PEERS.get(title, ['Eager', '`torch.compile`']))}\n")
