@@ -45,6 +45,7 @@ from cudnn_cy._tracing.signature cimport (
     take_call,
 )
 
+import sys
 from importlib import import_module
 from threading import RLock
 from types import MethodType
@@ -147,6 +148,13 @@ cdef class Dispatcher:
         cdef Arguments given
         _held = pack(args, kwargs, &given)
         record(self, &given, Invocation(), current_settings())
+
+
+def face_of(function):
+    """What Dynamo traces in its place. This is no Python code, since Dynamo would trace that too."""
+    if "torch._dynamo" not in sys.modules:
+        raise AttributeError("Only torch.compile has a use for this attribute.")
+    return pytorch.untraced(pytorch.untraced(import_module)("cudnn_cy.interop.torch._dynamo").face_of)(function)
 
 
 cdef object pack(tuple args, dict kwargs, Arguments* given):

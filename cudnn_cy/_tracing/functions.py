@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import importlib
 import inspect
 import sys
 from collections.abc import Callable, Sequence
@@ -16,7 +15,7 @@ from cudnn_cy._compiler.planning import Layout
 from cudnn_cy._compiler.policy import Policy
 from cudnn_cy._compiler.target import Target
 from cudnn_cy._tracing import nests, staleness
-from cudnn_cy._tracing.dispatch import Dispatcher, Function
+from cudnn_cy._tracing.dispatch import Function, face_of
 from cudnn_cy._tracing.recording import Offset, Recording
 from cudnn_cy._tracing.signature import ACTIVE_TRACE, SETTINGS
 from cudnn_cy._tracing.trace import Trace, trace_of
@@ -29,11 +28,7 @@ class SeenByDynamo:
     """Of an object that has the first attribute below, Dynamo traces the second."""
 
 
-def _face(function: Dispatcher) -> Any:
-    return importlib.import_module("cudnn_cy.interop.torch._dynamo").face_of(function)
-
-
-SeenByDynamo.__script_if_tracing_wrapper, SeenByDynamo.__original_fn = True, property(_face)  # type: ignore[attr-defined]
+SeenByDynamo.__script_if_tracing_wrapper, SeenByDynamo.__original_fn = True, property(face_of)  # type: ignore[attr-defined]
 
 
 class TracedFunction(Function, SeenByDynamo):

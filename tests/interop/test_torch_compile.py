@@ -154,6 +154,7 @@ def test_numbers_on_the_host_join_the_graph(bench):
     assert all(x.ndim for _, args in bench.calls for x in args)
 
 
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a build of PyTorch for CUDA")
 def test_a_cuda_graph_has_no_fallback():
     """Fake tensors make PyTorch trace what it would on a GPU."""
 

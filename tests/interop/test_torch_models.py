@@ -25,7 +25,8 @@ def test_a_training_step_agrees_and_is_planned(on_cpu, name):
 @pytest.mark.parametrize("name", torch_models.chosen("gpt2", "lstm"))
 def test_a_training_step_agrees_on_the_gpu(on_gpu, name):
     model, inputs = torch_models.build(name)
-    assert_like_eager(on_gpu, model, inputs(2), tolerance=TOLERANCE)
+    # On a GPU, PyTorch 2.11 gets the gradient of a padded, channels-last average wrong (pytorch/pytorch#188344).
+    assert_like_eager(on_gpu, model, inputs(2), tolerance=TOLERANCE, eager="cpu")
 
 
 @pytest.mark.gpu

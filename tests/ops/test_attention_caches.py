@@ -106,7 +106,12 @@ def test_a_growing_slice_needs_one_plan(rng, library, dtype, queries, by_token):
         operands(rng, queries, 96, dtype, batch=1 + (not by_token)),
         {"is_causal": True, "align": "bottom_right"},
     )
-    convert = pytest.importorskip(library).from_dlpack if library else lambda x: x
+    module = library and pytest.importorskip(library)
+
+    def convert(x):
+        """CuPy knows the extent only of memory that it has allocated."""
+        return module.array(module.from_dlpack(x)) if library == "cupy" else module.from_dlpack(x) if library else x
+
     q = convert(arrays[0].on_gpu())
     for length in (4, 5, 64, 95, 96):
         stored = [

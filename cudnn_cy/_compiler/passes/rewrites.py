@@ -51,28 +51,16 @@ def _viewed_product(node: Node, view: Primitive, sweep: Sweep) -> Value | None:
     if any(products.follows_product(x, sweep) for x in node.inputs):
         return None
     viewed = (x for x in node.inputs if x.op is view and sweep.once(x))
-
-    def source(x: Value) -> Value:
-        """A linear layer may be a product of matrices, then a reshape, and then a permutation."""
-        (inner,) = x.node.inputs
-        is_linear = view is views.PERMUTE and inner.op is views.RESHAPE and sweep.once(inner)
-        return inner.node.inputs[0] if is_linear and inner.node.inputs[0].shape[-1:] == inner.shape[-1:] else inner
-
-    return next((x for x in viewed if products.follows_product(source(x), sweep)), None)
+    return next((x for x in viewed if products.follows_product(x.node.inputs[0], sweep)), None)
 
 
 def before_reshape(node: Node, sweep: Sweep) -> Value | None:
     """f(reshape(x)) becomes reshape(f(x)), so that f can be the epilogue of the product x."""
     reshaped = _viewed_product(node, views.RESHAPE, sweep)
-    if not reshaped or reshaped.shape != node.output.shape:
+    if not reshaped or any(x.ndim and x.shape != node.output.shape for x in node.inputs):
         return None
-    (source,), shape = reshaped.node.inputs, reshaped.shape
-    shapes = {(): (), shape: source.shape}
-    if shape and shape[-1:] == source.shape[-1:]:  # a vector along the last axis stays one
-        shapes.setdefault((*[1] * (len(shape) - 1), shape[-1]), (*[1] * (source.ndim - 1), shape[-1]))
-    if any(x.shape not in shapes for x in node.inputs):
-        return None
-    operands = [source if x is reshaped else views.reshape(x, shapes[x.shape]) if x.ndim else x for x in node.inputs]
+    (source,) = reshaped.node.inputs
+    operands = [source if x is reshaped else views.reshape(x, source.shape) if x.ndim else x for x in node.inputs]
     return views.reshape(POINTWISE(*operands, **node.params), node.output.shape)
 
 

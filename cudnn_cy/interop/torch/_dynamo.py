@@ -56,7 +56,8 @@ def face_of(function: Any) -> Callable[..., Any]:
     if (key := id(function)) not in _faces:
         torch._dynamo.allow_in_graph(opaque)
         torch._dynamo.assume_constant_result(_last_form)
-        state = Reading(_View(weakref.ref(function, lambda _: _faces.pop(key))).current)
+        view = _View(weakref.ref(function, lambda _: _faces.pop(key)))
+        state = Reading(torch._dynamo.disable(view.current))
 
         def face(*args: Any, **kwargs: Any) -> Any:
             token, tensors = state.value

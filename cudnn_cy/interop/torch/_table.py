@@ -16,6 +16,7 @@ import cudnn_cy
 from cudnn_cy._core import dtypes
 from cudnn_cy._ir import promotion
 from cudnn_cy._ir.recurrent import Network
+from cudnn_cy._ir.views import RESHAPE
 from cudnn_cy._ops.recurrent import recurrent
 from cudnn_cy._tracing import nests
 from cudnn_cy._tracing.staged import restored
@@ -316,9 +317,16 @@ def _convolution_backward(dy: Any, x: Any, weight: Any, bias_shape: Any, *settin
     return pullback(lambda *operands: _convolution(*operands, *settings[:-1]), operands, [dy])
 
 
+def _by_matrix(a: Any, b: Any, bias: Any = None) -> Any:
+    """PyTorch flattens a batch into one matrix. With the batch back, the product may read and write any layout."""
+    source = a.value.node.inputs[0] if a.value.op is RESHAPE else a.value
+    rows = a.reshape(source.shape) if source.ndim > 2 and source.shape[-1] == a.shape[1] else a
+    return dnn.linear(rows, b.T, bias).reshape(a.shape[0], b.shape[1])
+
+
 def _add_product(x: Any, a: Any, b: Any, beta: Any, alpha: Any) -> Any:
     if beta == alpha == 1 and x.shape == b.shape[1:] and b.ndim == 2:
-        return dnn.linear(a, b.T, x)
+        return _by_matrix(a, b, x)
     product = a @ b if alpha == 1 else (a @ b) * alpha
     return product if beta == 0 else product + (x if beta == 1 else x * beta)
 
@@ -338,7 +346,8 @@ def _recurrent(mode: str, x: Any, hx: Any, weights: Sequence[Any], *settings: An
 CONVOLUTIONS = _add({"convolution": _convolution, "convolution_backward": _convolution_backward})
 MATMULS = _add(
     {
-        "mm bmm mv dot matmul": dnn.matmul,
+        "mm": _by_matrix,
+        "bmm mv dot matmul": dnn.matmul,
         "linear": dnn.linear,
         "addmm baddbmm": _add_product,
         "scaled_dot_product_attention": _attention,

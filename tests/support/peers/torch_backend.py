@@ -139,13 +139,14 @@ def step(model, run, inputs):
     return results, {name: x.grad for name, x in named.items() if x.grad is not None}, dict(model.named_buffers())
 
 
-def assert_like_eager(bench, model, *batches, tolerance=1e-9, fallbacks=(), **keywords):
-    """Runs a step on each tuple of inputs. `fallbacks` are the operators that are to run in PyTorch."""
+def assert_like_eager(bench, model, *batches, tolerance=1e-9, fallbacks=(), eager=None, **keywords):
+    """Runs a step on each tuple of inputs. `fallbacks` are to run in PyTorch; `eager` is the reference's device."""
     model = model.to(bench.device)
-    twin, compiled = copy.deepcopy(model), bench.compile(model, **keywords)
+    twin, compiled = copy.deepcopy(model).to(eager or bench.device), bench.compile(model, **keywords)
     for inputs in batches:
         inputs = [x.to(bench.device) for x in inputs]
-        ours, theirs = step(model, compiled, inputs), step(twin, twin, inputs)
+        ours, theirs = step(model, compiled, inputs), step(twin, twin, [x.to(eager or bench.device) for x in inputs])
+        theirs = torch.utils._pytree.tree_map(lambda x: x.to(bench.device), theirs)
         assert {text.split()[0] for text in bench.messages} == set(fallbacks), "\n".join(bench.messages)
         assert_close(ours[0], theirs[0], tolerance)
         # Some gradients, such as that of a bias before a norm, are nothing but rounding errors.
