@@ -14,6 +14,7 @@ import cudnn_cy as dnn
 from cudnn_cy import bindings
 from cudnn_cy._codegen import history
 from cudnn_cy._codegen.naming import snake
+from cudnn_cy._compiler.cudnn import faults
 
 PACKAGE = Path(dnn.__file__).parent
 WIDTH = 100
@@ -40,6 +41,7 @@ def pages() -> dict[str, str]:
         "cache": ("Cache", _entries(_members(dnn.cache), "cache.")),
         "errata": ("Errata", _entries(_members(dnn.errata), "errata.")),
         "interop": ("Interop", _interop()),
+        "faults": ("Known faults", _faults()),
         "bindings": ("Bindings: functions", _bindings(functions, stubs)),
         "types": ("Bindings: classes", _entries({n: x for n, x in classes.items() if n not in enums}, stubs=stubs)),
         "backend": ("Bindings: backend", _entries(_members(bindings.backend), "backend.")),
@@ -83,10 +85,22 @@ def _class_members(kind: type, listed: Iterable[Any]) -> list[tuple[str, Any]]:
 
 def _interop() -> Iterator[str]:
     """Read from the source, since each of these modules imports its framework."""
-    for path in sorted(PACKAGE.glob("interop/[!_]*.py")):
-        for node in ast.parse(path.read_bytes()).body:
-            if isinstance(node, ast.FunctionDef) and not node.name.startswith("_"):
-                yield from (f"## `interop.{path.stem}.{node.name}`", _declared(node), _prose(ast.get_docstring(node)))
+    for name in dnn.interop.torch.__all__:
+        for node in ast.parse((PACKAGE / f"interop/torch/_{name}.py").read_bytes()).body:
+            if isinstance(node, ast.FunctionDef) and node.name == name:
+                yield from (f"## `interop.torch.{name}`", _declared(node), _prose(ast.get_docstring(node)))
+
+
+def _faults() -> Iterator[str]:
+    def row(fault: Any) -> str:
+        scope = "; ".join(filter(None, [fault.cudnn, *fault.gpus])) or "all"
+        symptom = fault.symptom
+        if fault.erratum and (erratum := fault.as_erratum()).engines:
+            symptom = f"`{erratum.operations[0]}`, engine {' and '.join(map(str, erratum.engines))}: {symptom}"
+        return f"| {' | '.join([fault.name, scope, symptom, fault.remedy, fault.source])} |"
+
+    yield "A scope is a range of releases, and compute capabilities. [Faults](../faults.md) explains the check for others."
+    yield "\n".join(["| Name | Scope | cuDNN | The compiler | Source |", "|---" * 5 + "|", *map(row, faults.known())])
 
 
 def _bindings(functions: dict[str, Any], stubs: dict[str, Any]) -> Iterator[str]:

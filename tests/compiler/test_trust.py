@@ -275,21 +275,6 @@ def test_an_engine_s_number_has_a_scope():
     assert all(erratum.gpus for erratum in faults.errata() if erratum.engines)
 
 
-def table():
-    def row(fault):
-        scope = "; ".join(filter(None, [fault.cudnn, *fault.gpus])) or "all"
-        symptom = fault.symptom
-        if fault.erratum and (erratum := fault.as_erratum()).engines:
-            symptom = f"`{erratum.operations[0]}`, engine {' and '.join(map(str, erratum.engines))}: {symptom}"
-        return "| " + " | ".join([fault.name, scope, symptom, fault.remedy, fault.source]) + " |"
-
-    return "\n".join(map(row, faults.known()))
-
-
-def test_the_docs_have_the_records():
-    assert table() in (ROOT / "docs/faults.md").read_text(), f"docs/faults.md needs these rows:\n{table()}"
-
-
 @pytest.mark.planning
 @pytest.mark.parametrize("seed", range(40))
 def test_the_doctor_s_graphs_are_well_conditioned(seed):

@@ -1,4 +1,4 @@
-"""The known faults of cuDNN. docs/faults.md is made from these records, and `doctor --numerics` reproduces them."""
+"""The known faults of cuDNN. The site's table is made from these records, and `doctor --numerics` reproduces them."""
 
 from __future__ import annotations
 
