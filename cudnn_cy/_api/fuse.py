@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import types
 from collections.abc import Callable
 from typing import Any, cast, overload
 
@@ -13,7 +14,7 @@ from cudnn_cy._api.operand import Operand
 from cudnn_cy._api.plan import Plan
 from cudnn_cy._api.spec import Spec
 from cudnn_cy._core import inspection, pickling
-from cudnn_cy._tracing import nests
+from cudnn_cy._tracing import dynamo, nests
 from cudnn_cy._tracing.dispatch import Method, Ref
 from cudnn_cy._tracing.functions import Arguments, Keywords, TracedFunction
 from cudnn_cy._tracing.options import POLICY_FIELDS, checked
@@ -28,6 +29,9 @@ class Fused(TracedFunction):
 
     def __repr__(self) -> str:
         return f"<fused function {self._name}>"
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        setattr(owner, name, _InClass(self))
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         named = self._by_name()
@@ -82,10 +86,41 @@ class Fused(TracedFunction):
         return Plan(recording, pattern, bind, operands, trace.floats, target)
 
 
+def _call(function: Fused, /, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo can begin a graph only at a Python function."""
+    return function(*args, **kwargs)
+
+
+class _InClass:
+    """What a class holds of a fused method. It binds in Python, since Dynamo must trace that."""
+
+    def __init__(self, fused: Fused) -> None:
+        self.fused, self.for_dynamo = fused, dynamo.PerObject(self._of_object)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if instance is not None and dynamo.is_tracing():
+            return functools.partial(_call, self.for_dynamo.of(instance))
+        return self.fused.__get__(instance, owner)
+
+    def _of_object(self, instance: Callable[[], Any]) -> Fused:
+        function = self.fused._function
+
+        def body(*args: Any, **kwargs: Any) -> Any:
+            return function(instance(), *args, **kwargs)
+
+        vars(body)["__signature__"] = inspect.signature(types.MethodType(function, instance()))
+        body.__name__ = self.fused._name
+        return Fused(body, self.fused._options)
+
+    def _traced_parts(self) -> list[object]:
+        return [self.fused]
+
+
 @overload
 def fuse(function: Callable[..., Any], /, **options: Any) -> Fused: ...
 @overload
 def fuse(**options: Any) -> Callable[[Callable[..., Any]], Fused]: ...
+@dynamo.untraced
 def fuse(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     """Makes a function, or a method, run as one graph, fused where cuDNN can fuse it.
 

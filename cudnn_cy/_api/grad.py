@@ -7,7 +7,7 @@ from typing import Any
 
 from cudnn_cy._api.fuse import Fused
 from cudnn_cy._core import pickling
-from cudnn_cy._tracing import nests
+from cudnn_cy._tracing import dynamo, nests
 from cudnn_cy._tracing.vjp import is_differentiable, own_options, vjp
 
 
@@ -26,6 +26,7 @@ def value_and_grad(function: Callable[..., Any], argnums: int | Sequence[int] = 
     return _fused("value_and_grad", function, argnums, has_aux)
 
 
+@dynamo.untraced
 def _fused(name: str, function: Callable[..., Any], argnums: Any, has_aux: bool) -> Fused:
     if not callable(function):
         raise TypeError(f"{name}: expected a function, not {type(function).__name__}.")

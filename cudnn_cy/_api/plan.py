@@ -15,12 +15,13 @@ from cudnn_cy._compiler.compile import Compiled
 from cudnn_cy._compiler.planning import Layout
 from cudnn_cy._compiler.report import Step
 from cudnn_cy._compiler.target import Target
-from cudnn_cy._core import driver, inspection, pickling
+from cudnn_cy._core import driver, inspection, pickling, stand_ins
 from cudnn_cy._core.errors import NoDeviceError
 from cudnn_cy._ir.leaves import input_array
 from cudnn_cy._tracing import nests, portable
 from cudnn_cy._tracing.dispatch import Dispatcher, Ref, Replay
-from cudnn_cy._tracing.functions import Arguments, Keywords, SeenByDynamo
+from cudnn_cy._tracing.dynamo import SeenByDynamo
+from cudnn_cy._tracing.functions import Arguments, Keywords
 from cudnn_cy._tracing.recording import Offset, Recording
 from cudnn_cy._tracing.trace import Traced, plain_number
 
@@ -227,8 +228,8 @@ class Plan(Dispatcher, SeenByDynamo):
         return ValueError(f"{self._name}: {name} is {_shown(given)}, but the plan was compiled for {_shown(expected)}.")
 
     def _check_array(self, slot: int, array: object, any_layout: bool = False) -> None:
-        spec, expected = Operand.of(array).spec, self._operands[slot].spec
-        for what in ("shape", "dtype") if any_layout else ("shape", "dtype", "strides"):
+        spec, expected = _spec_of(array), self._operands[slot].spec
+        for what in ("shape", "dtype") if any_layout or stand_ins.of(array) else ("shape", "dtype", "strides"):
             if getattr(spec, what) != getattr(expected, what):
                 raise ValueError(
                     f"{self._name}: {self._recording.input_name(slot)} differs in its "
@@ -247,7 +248,7 @@ class Plan(Dispatcher, SeenByDynamo):
             if target is not None:
                 if not isinstance(target, _Given) or isinstance(target.value, float) or not isinstance(leaf, Ref):
                     raise TypeError(f"{self._name}: out must be an array for an array result, not {_shown(target)}.")
-                spec, value = Operand.of(target.value).spec, values[leaf.index]
+                spec, value = _spec_of(target.value), values[leaf.index]
                 if spec.shape != value.shape:
                     raise ValueError(f"{self._name}: out has the shape {spec.shape}, but the result has {value.shape}.")
                 if spec.dtype != value.dtype:
@@ -300,6 +301,11 @@ def _rebuilt(description: pickling.Plain) -> Plan:
         description["floats"],
         None if driver.device_count() else description["target"],
     )
+
+
+def _spec_of(array: object) -> Spec:
+    stand_in = stand_ins.of(array)
+    return Spec(stand_in.shape, stand_in.dtype) if stand_in else Operand.of(array).spec
 
 
 def _same_bits(a: float, b: float) -> bool:

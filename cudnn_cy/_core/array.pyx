@@ -300,12 +300,12 @@ def view_of(ArrayBase source not None, tuple shape, tuple strides, int64_t offse
     return array
 
 
-def end_of_memory(ArrayBase array not None):
-    """The address after the last byte of the array that this one is a view of."""
+def memory_of(ArrayBase array not None):
+    """The addresses of the array that this one is a view of."""
     cdef int64_t low, high
     array = whole(array)
     byte_bounds(&array.view, &low, &high)
-    return <uintptr_t>array.view.data + high
+    return range(<int64_t>array.view.data + low, <int64_t>array.view.data + high)
 
 
 def promise_consumers_wait(ArrayBase array not None):

@@ -11,6 +11,7 @@ OPERATIONS = []  # by code, counted from 1. A code is an argument of its kernel,
 _CAUSES = {"multinomial": "a weight was negative, infinite or NaN, or all of a row's were 0"}
 _CAUSES["repeat_interleave"] = "a count was negative, or the counts did not add up to output_size"
 _CAUSES["grouped_mm"] = "an offset was negative, less than the one before it, or past the end"
+_CAUSES["varlen_attn"] = "a boundary was outside the tokens or decreased, or a sequence was over max_q or max_k"
 _CAUSES["fp8 attention"] = "the scale of the query or of the key was negative"
 
 cdef int64_t unused = 0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from cudnn_cy._ir import attention as ir
@@ -16,6 +16,7 @@ from cudnn_cy._ops import checks, sequences
 from cudnn_cy._ops.growing import GrowingAttention
 from cudnn_cy._tracing import operation
 from cudnn_cy._tracing.operations import call_back
+from cudnn_cy.bindings import NotSupportedError
 
 __all__ = ["scaled_dot_product_attention", "varlen_attn"]
 
@@ -67,7 +68,7 @@ def scaled_dot_product_attention(
 
     float16, bfloat16 and fp8 run on cuDNN's fused engines, which keep no scores in memory.
     """
-    q, k, v, dtype = _checked(query, key, value)
+    q, k, v, dtype = _checked(_NAME, (query, key, value))
     scales = [
         _scale(f"{name}_scale", given, x.shape)
         for name, given, x in (("query", query_scale, q), ("key", key_scale, k), ("value", value_scale, v))
@@ -86,7 +87,11 @@ def scaled_dot_product_attention(
     rank = max(q.ndim, k.ndim, v.ndim)
     q, k, v = (with_rank(x, max(rank, 3)) for x in (q, k, v))
     batch = q.shape[:1] if table else broadcast_shapes([x.shape[:-3] for x in (q, k, v)], _NAME)
-    heads, queries, keys = _heads(q, k, v, enable_gqa), q.shape[-2], k.shape[-2] * (table.shape[1] if table else 1)
+    heads, queries, keys = (
+        _heads(_NAME, q, k, v, enable_gqa),
+        q.shape[-2],
+        k.shape[-2] * (table.shape[1] if table else 1),
+    )
     shape = (*batch, heads, queries, v.shape[-1])[-rank:]
 
     bias = None if attn_mask is None else _bias(attn_mask, q.dtype, (*shape[:-1], keys), batch)
@@ -121,6 +126,8 @@ def scaled_dot_product_attention(
             x = x._replace(bias=cast(x.bias, "float16"))
         x, settings = _with_modifier(x, settings, score_mod)
     settings = settings._replace(has_bias=bool(x.bias), is_paged=bool(table), has_sinks=bool(x.sinks))
+    if table and table.size < k.shape[0] and (any(scales[1:]) or dtype != key.dtype or dtype != value.dtype):
+        x, settings = ir.without_pages(x, settings)  # so that only the pages in use are widened
 
     if not q.size or (q.dtype not in _HALVES and math.prod(x.scores_shape) <= 2 * ir.BLOCK):
         keep = keep_mask(x.scores_shape, dropout, q.dtype, seed) if dropout else None
@@ -143,6 +150,7 @@ def varlen_attn(
     max_q: int,
     max_k: int,
     *,
+    return_aux: Any = None,
     scale: float | None = None,
     window_size: tuple[int, int] = (-1, -1),
     enable_gqa: bool = False,
@@ -155,6 +163,8 @@ def varlen_attn(
     sequence's last query and last key. A token that is in no sequence gives zeros.
     """
     name, named = "varlen_attn", {"query": query, "key": key, "value": value}
+    if getattr(return_aux, "lse", return_aux):
+        raise NotSupportedError(f"{name}: it does not return the log-sum-exp that return_aux asks for")
     for argument, x in named.items():
         if checks.floating(name, argument, x).ndim != 3:
             raise ValueError(f"{name}: {argument} must be (tokens, heads, features), not {x.shape}")
@@ -168,14 +178,14 @@ def varlen_attn(
         raise ValueError(f"{name}: max_q and max_k must be at least 0, not {max_q} and {max_k}")
     if len(sides) != 2 or min(sides) < -1:
         raise ValueError(f"{name}: window_size must be (left, right), with -1 for no limit, not {sides}")
-    longest = min(most[0], query.shape[0]), min(most[1], key.shape[0])
+    longest = min(most[0] or 1, query.shape[0]), min(most[1] or 1, key.shape[0])
     starts, queries = sequences.edges(name, "cu_seq_q", cu_seq_q, query.shape[0], longest[0])
     key_starts, keys = sequences.edges(name, "cu_seq_k", cu_seq_k, key.shape[0], longest[1])
     if starts.size != key_starts.size:
         raise ValueError(f"{name}: cu_seq_q has the shape {cu_seq_q.shape}, but cu_seq_k has {cu_seq_k.shape}")
-    *operands, dtype = _checked(*(transpose(with_rank(x, 4), 1, 2) for x in named.values()))
+    *operands, dtype = _checked(name, [transpose(with_rank(x, 4), 1, 2) for x in named.values()])
     q, k, v = (cast(x, dtype) for x in operands)
-    heads = _heads(q, k, v, checks.flag(name, "enable_gqa", enable_gqa))
+    heads = _heads(name, q, k, v, checks.flag(name, "enable_gqa", enable_gqa))
     shape = query.shape[0], heads, v.shape[3]
     if not (math.prod(shape) and min(longest) and queries.size):
         return full(shape, 0, dtype)
@@ -221,21 +231,21 @@ def _with_modifier(x: ir.Operands, settings: ir.Settings, score_mod: object) -> 
     return x._replace(bias=None, extras=tuple(extras)), settings._replace(modifier=modifier)
 
 
-def _checked(query: object, key: object, value: object) -> tuple[Value, Value, Value, str]:
+def _checked(operation: str, operands: Sequence[object]) -> tuple[Value, Value, Value, str]:
     """And the dtype that they are computed in, unless that is fp8."""
-    named = {"query": query, "key": key, "value": value}
-    q, k, v = (checks.floating(_NAME, name, x) for name, x in named.items())
+    named = dict(zip(("query", "key", "value"), operands, strict=True))
+    q, k, v = (checks.floating(operation, name, x) for name, x in named.items())
     dtype, *others = {q.dtype, k.dtype, v.dtype} - set(promotion.FLOAT8) or {scaled_attention.HALF}
     if others:
         found = f"{q.dtype}, {k.dtype} and {v.dtype}"
-        raise TypeError(f"{_NAME}: query, key and value must have one dtype, or be fp8, not {found}")
+        raise TypeError(f"{operation}: query, key and value must have one dtype, or be fp8, not {found}")
     for name, x in zip(named, (q, k, v), strict=True):
         if x.ndim < 2:
-            raise ValueError(f"{_NAME}: {name} must be (..., positions, features), not {x.shape}")
+            raise ValueError(f"{operation}: {name} must be (..., positions, features), not {x.shape}")
     if q.shape[-1] != k.shape[-1]:
-        raise ValueError(f"{_NAME}: query has {q.shape[-1]} features, but key has {k.shape[-1]}")
+        raise ValueError(f"{operation}: query has {q.shape[-1]} features, but key has {k.shape[-1]}")
     if k.shape[-2] != v.shape[-2]:
-        raise ValueError(f"{_NAME}: key has {k.shape[-2]} positions, but value has {v.shape[-2]}")
+        raise ValueError(f"{operation}: key has {k.shape[-2]} positions, but value has {v.shape[-2]}")
     return q, k, v, dtype
 
 
@@ -250,9 +260,9 @@ def _scale(argument: str, given: object, shape: Shape) -> Value | None:
     return scale
 
 
-def _heads(q: Value, k: Value, v: Value, grouped: bool) -> int:
+def _heads(name: str, q: Value, k: Value, v: Value, grouped: bool) -> int:
     heads, *others = counts = [x.shape[-3] for x in (q, k, v)]
-    found = f"{_NAME}: query, key and value have {counts[0]}, {counts[1]} and {counts[2]} heads"
+    found = f"{name}: query, key and value have {counts[0]}, {counts[1]} and {counts[2]} heads"
     if grouped:
         if any(heads % count if count else heads for count in others):
             raise ValueError(f"{found}, but the last two must divide the first")

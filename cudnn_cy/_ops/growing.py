@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from cudnn_cy._core import inspection
+from cudnn_cy._core import dtypes, inspection
 from cudnn_cy._ir import promotion
 from cudnn_cy._ir.graph import Value
 from cudnn_cy._ir.pointwise import cast
@@ -23,8 +23,8 @@ class GrowingAttention(Operation):
     def __init__(self, function: Callable[..., Any], options: Keywords | None = None) -> None:
         super().__init__(function, options)
 
-        def within(length: Value, out: Value | None = None, **arguments: Any) -> Any:
-            return function(**arguments, key_lengths=cast(length, "int32"))
+        def within(length: Value, query: Value, key: Value, value: Value, *, out: Any = None, **others: Any) -> Any:
+            return function(query, key, value, **others, key_lengths=cast(length, "int32"))
 
         within.__name__ = self._name
         self._within, self._detour = Operation(within), self._on_the_cache
@@ -39,13 +39,16 @@ class GrowingAttention(Operation):
             return NotImplemented
         if any(not _is_off(given.pop(name, None)) for name in _FOLLOW_THE_LENGTH):
             return NotImplemented
+        scales = filter(inspection.is_array, (given.get("key_scale"), given.get("value_scale")))
+        if any(inspection.describe(x)["shape"][-2:-1] not in ((), (1,)) for x in scales):
+            return NotImplemented
         q, k, v = map(inspection.describe, arrays)
         if min(len(x["shape"]) for x in (q, k, v)) < 3 or k["shape"][-2] != v["shape"][-2] or 0 in k["shape"]:
             return NotImplemented
         length, capacity = k["shape"][-2], LEAST_CAPACITY
         while capacity < length:
             capacity *= GROWTH
-        capacity = min(capacity, _capacity(k), _capacity(v))
+        capacity = min(capacity, _capacity(arrays[1], k), _capacity(arrays[2], v))
         most = max(length - 1, 1) if q["dtype"] in promotion.HALVES else MOST_UNFUSED_QUERIES
         if q["shape"][-2] > most:
             return NotImplemented
@@ -64,11 +67,14 @@ def _is_off(argument: object) -> bool:
     return argument is None or (type(argument) in (int, float) and argument == 0)
 
 
-def _capacity(view: Mapping[str, Any]) -> int:
-    """The positions that fit before the next head or sample begins."""
-    *outer, step, _ = view["strides"]
-    length = view["shape"][-2]
-    return int(min((stride // step for stride in outer if step > 0 and stride >= step * length), default=length))
+def _capacity(array: Any, view: Mapping[str, Any]) -> int:
+    """The positions that fit before the next head or sample begins. If they are outermost, it is before the end."""
+    (*outer, step, _), length, memory = view["strides"], view["shape"][-2], aliases.memory_of(array)
+    if step <= 0:
+        return int(length)
+    row = step * dtypes.itemsize(view["dtype"])
+    whole = len(memory) // row if view["ptr"] - memory.start < row else length  # not for a window that moves
+    return int(max(min((stride // step for stride in outer if stride >= step * length), default=whole), length))
 
 
 @functools.lru_cache(maxsize=256)

@@ -13,6 +13,7 @@ from cudnn_cy._compiler import places
 from cudnn_cy._compiler.places import Buffer, Place
 from cudnn_cy._core import array as core
 from cudnn_cy._core import dtypes, inspection
+from cudnn_cy._core.shapes import reach_back
 from cudnn_cy._ir import views
 from cudnn_cy._ir.graph import Program
 
@@ -33,7 +34,37 @@ def viewer(program: Program, array: Any) -> Callable[[Any], list[Any]] | None:
                 return None
             found[node.output] = place if place.size else place._replace(offset=0)
     view = {"torch": _of_torch, "cupy": _of_cupy, "numpy": _of_numpy}.get(seen["library"], _of_other)
+    if view is _of_torch and any(node.op is views.DETACH for node in program.nodes()):
+        return lambda x: [view(x.detach(), found[y]) for y in program.outputs]
     return lambda x: [view(x, found[y]) for y in program.outputs]
+
+
+def memory_of(array: Any) -> range:
+    """The addresses of the allocation that it is a part of. They are none if its library does not tell."""
+    library = inspection.describe(array)["library"]
+    if library == "torch":
+        start, size = array.untyped_storage().data_ptr(), array.untyped_storage().nbytes()
+    elif library == "cupy":
+        start, size = array.data.mem.ptr, array.data.mem.size
+    else:
+        return core.memory_of(array) if isinstance(array, core.ArrayBase) else range(0)
+    return range(start, start + size)
+
+
+def overlap(one: Any, other: Any) -> bool:
+    """Whether the spans of memory from their first to their last elements meet."""
+    a, b = _span(one), _span(other)
+    return max(a.start, b.start) < min(a.stop, b.stop)
+
+
+def _span(array: Any) -> range:
+    try:
+        view = inspection.describe(array)
+    except (AttributeError, TypeError, ValueError):  # it only looks like an array, or its dtype is none of ours
+        return range(0)
+    width = dtypes.itemsize(view["dtype"])
+    below, above = (reach_back(view["shape"], [sign * stride for stride in view["strides"]]) for sign in (1, -1))
+    return range(0) if 0 in view["shape"] else range(view["ptr"] - below * width, view["ptr"] + (above + 1) * width)
 
 
 def extended(array: Any, axis: int, size: int) -> Any:
@@ -41,16 +72,10 @@ def extended(array: Any, axis: int, size: int) -> Any:
     seen = inspection.describe(array)
     shape = views.with_axis(seen["shape"], axis % len(seen["shape"]), size)
     place = Place(Buffer("input"), shape, seen["strides"], seen["dtype"])
-    if seen["device"] < 0 or min(place.strides) < 0:
+    last = seen["ptr"] + (place.span - 1) * dtypes.itemsize(place.dtype)
+    if seen["device"] < 0 or min(place.strides) < 0 or last not in memory_of(array):
         return None
-    if seen["library"] == "torch":
-        storage = array.untyped_storage()
-        view, end = _of_torch, storage.data_ptr() + storage.nbytes()
-    elif seen["library"] == "cupy":
-        view, end = _of_cupy, array.data.mem.ptr + array.data.mem.size
-    else:
-        view, end = _of_other, core.end_of_memory(array) if isinstance(array, core.ArrayBase) else 0
-    return view(array, place) if seen["ptr"] + place.span * dtypes.itemsize(place.dtype) <= end else None
+    return {"torch": _of_torch, "cupy": _of_cupy}.get(seen["library"], _of_other)(array, place)
 
 
 def _of_torch(x: Any, place: Place) -> Any:

@@ -31,6 +31,6 @@ def applied(name: str, signature: inspect.Signature, args: Any, kwargs: Any) -> 
         is_eligible = isinstance(leaf, Value) and not leaf.weak and leaf.dtype in (*promotion.HALVES, "float32")
         return cast(leaf, dtype) if is_eligible else leaf
 
-    own = {key for key, parameter in signature.parameters.items() if parameter.kind is parameter.KEYWORD_ONLY}
-    args, shared = nests.map_arguments(converted, args, {key: x for key, x in kwargs.items() if key not in own})
+    theirs = {key for key, each in signature.parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD}
+    args, shared = nests.map_arguments(converted, args, {key: x for key, x in kwargs.items() if key in theirs})
     return args, {**kwargs, **shared}

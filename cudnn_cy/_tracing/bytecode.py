@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import functools
 import itertools
+import re
 import types
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -27,6 +28,7 @@ class Names(NamedTuple):
     wholes: frozenset[str]  # the names that are used in another way
     reads: frozenset[str]  # the names that are loaded for more than their own update, as in `calls += 1`
     paths: frozenset[tuple[str, ...]]  # each variable.attribute.attribute
+    callees: frozenset[str]  # the names that are loaded for more than isinstance and the like
     decisions: frozenset[str]  # the instructions by which a computed value picks a branch or an item
 
 
@@ -39,6 +41,8 @@ def names_in(code: types.CodeType) -> Names:
 
     found, texts = named("LOAD_GLOBAL", "LOAD_NAME"), {x for x in code.co_consts if type(x) is str and x.isidentifier()}
     attributes = named(*_ATTRIBUTES, "LOAD_SUPER_ATTR", "IMPORT_FROM")
+    fields = _fields(code) if attributes & {"format", "format_map"} else set()
+    attributes |= fields
     reads_all = _READERS_OF_ALL & (found | attributes) or named("MATCH_CLASS")
     fragments = {""} if reads_all else (texts or {""}) if found & {"getattr", "hasattr"} else ()
     items, wholes = set(), set(named("LOAD_METHOD", "IMPORT_FROM"))
@@ -51,11 +55,18 @@ def names_in(code: types.CodeType) -> Names:
     computed = texts if "globals" in found else set()
     updates = set(_updates(steps))
     reads = {x.argval for x in steps if x.opname in (*_VARIABLES, *_ATTRIBUTES) and x.offset not in updates}
-    reads |= computed | named("LOAD_SUPER_ATTR", "IMPORT_FROM")
+    reads |= computed | fields | named("LOAD_SUPER_ATTR", "IMPORT_FROM")
     decisions = {use.opname for value, use in itertools.pairwise(steps) if _decides(value, use)}
-    own = found | computed, attributes, named("IMPORT_NAME"), fragments, items, wholes, reads, _paths(steps), decisions
+    uses = wholes, reads, _paths(steps), computed | set(_callees(steps)), decisions
+    own = found | computed, attributes, named("IMPORT_NAME"), fragments, items, *uses
     inner = [names_in(each) for each in code.co_consts if isinstance(each, types.CodeType)]
     return Names(*(frozenset().union(*parts) for parts in zip(own, *inner, strict=True)))
+
+
+def _fields(code: types.CodeType) -> set[str]:
+    """The attributes that its format strings name, as "{0.scale}" does."""
+    paths = (path for text in code.co_consts if type(text) is str for path in re.findall(r"\{\w*\.([\w.]+)", text))
+    return {name for path in paths for name in path.split(".")}
 
 
 def _is_subscript(step: dis.Instruction) -> bool:
@@ -67,6 +78,16 @@ def _decides(value: dis.Instruction, use: dis.Instruction) -> bool:
     if _is_subscript(use):
         return value.opname not in (*_CONSTANTS, "BUILD_SLICE", "BUILD_TUPLE")
     return any(test in use.opname for test in ("IF_TRUE", "IF_FALSE", "UNARY_NOT")) and value.opname != "IS_OP"
+
+
+def _callees(steps: Sequence[dis.Instruction]) -> Iterator[str]:
+    is_tested = False
+    for step in steps:
+        if step.opname in (*_VARIABLES, *_ATTRIBUTES, "IMPORT_FROM"):
+            is_tested |= step.argval in ("isinstance", "issubclass", "super")
+            yield from [step.argval] * (not is_tested)
+        elif step.opname.startswith("CALL") or step.opname == "LOAD_SUPER_ATTR":
+            is_tested = False
 
 
 def _paths(steps: Sequence[dis.Instruction]) -> Iterator[tuple[str, ...]]:

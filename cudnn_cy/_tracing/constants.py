@@ -8,9 +8,11 @@ from cudnn_cy._core import array as core
 from cudnn_cy._core import host, inspection
 from cudnn_cy._ir import leaves
 from cudnn_cy._runtime.building import Workshop
+from cudnn_cy._tracing import dynamo
 from cudnn_cy._tracing.trace import Traced, active_trace, new_tensor
 
 
+@dynamo.untraced
 def constant(array: object) -> Any:
     """A snapshot of an array, for use as an operand anywhere. Later changes to `array` are not seen.
 

@@ -382,7 +382,9 @@ cdef object dispatch(Dispatcher self, const Arguments* given, Invocation call, R
 cdef class Function(Dispatcher):
     """A dispatcher that becomes a method in a class."""
 
-    def _bound(self, instance):
+    def __get__(self, instance, owner):
+        if instance is None:
+            return self
         cdef Method method = Method.__new__(Method)
         method.target = instance
         method.function = self

@@ -15,20 +15,14 @@ from cudnn_cy._compiler.planning import Layout
 from cudnn_cy._compiler.policy import Policy
 from cudnn_cy._compiler.target import Target
 from cudnn_cy._tracing import nests, staleness
-from cudnn_cy._tracing.dispatch import Function, face_of
+from cudnn_cy._tracing.dispatch import Function
+from cudnn_cy._tracing.dynamo import SeenByDynamo
 from cudnn_cy._tracing.recording import Offset, Recording
 from cudnn_cy._tracing.signature import ACTIVE_TRACE, SETTINGS
 from cudnn_cy._tracing.trace import Trace, trace_of
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
-
-
-class SeenByDynamo:
-    """Of an object that has the first attribute below, Dynamo traces the second."""
-
-
-SeenByDynamo.__script_if_tracing_wrapper, SeenByDynamo.__original_fn = True, property(face_of)  # type: ignore[attr-defined]
 
 
 class TracedFunction(Function, SeenByDynamo):
@@ -50,13 +44,6 @@ class TracedFunction(Function, SeenByDynamo):
             return inspect.signature(self._function)
         except (TypeError, ValueError):  # some built-in functions have none
             return inspect.signature(lambda *args, **kwargs: None)
-
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        if instance is None:
-            return self
-        # Dynamo cannot hand an object to an opaque call, so it traces the body of a method itself.
-        is_traced = "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
-        return functools.partial(getattr(self, "__original_fn").body, instance) if is_traced else self._bound(instance)
 
     def __repr__(self) -> str:
         return f"<cudnn_cy function {self._name}>"

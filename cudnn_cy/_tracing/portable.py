@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
 from typing import Any
 
 from cudnn_cy._compiler.policy import Policy
-from cudnn_cy._core import dtypes, inspection, pickling
-from cudnn_cy._core.shapes import reach_back
+from cudnn_cy._core import pickling
 from cudnn_cy._ir import portable
+from cudnn_cy._tracing.aliases import overlap
 from cudnn_cy._tracing.dispatch import Ref
 from cudnn_cy._tracing.recording import Recording
 
@@ -48,20 +47,11 @@ def restore(description: pickling.Plain) -> Recording:
 
 def _check_apart(recording: Recording, slots: tuple[int, ...]) -> None:
     """The copies of two arrays do not share memory, so a write to one would no longer reach the other."""
-    spans = {slot: _span(inspection.describe(array)) for slot, array in zip(slots, recording.closed, strict=True)}
-    for written, other in itertools.product(spans.keys() & recording.written, spans):
-        a, b = spans[written], spans[other]
-        if written != other and max(a.start, b.start) < min(a.stop, b.stop):
+    arrays = dict(zip(slots, recording.closed, strict=True))
+    for written, other in itertools.product(arrays.keys() & recording.written, arrays):
+        if written != other and overlap(arrays[written], arrays[other]):
             names = f"{recording.input_name(written)} and {recording.input_name(other)}"
             raise ValueError(f"{recording.name}: it cannot be pickled, because {names} may share memory.")
-
-
-def _span(view: Mapping[str, Any]) -> range:
-    if 0 in view["shape"]:
-        return range(0)
-    width = dtypes.itemsize(view["dtype"])
-    below, above = (reach_back(view["shape"], [sign * stride for stride in view["strides"]]) for sign in (1, -1))
-    return range(view["ptr"] - below * width, view["ptr"] + (above + 1) * width)
 
 
 def describe_nest(nest: Any) -> tuple[Any, ...]:

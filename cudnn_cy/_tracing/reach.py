@@ -6,6 +6,7 @@ code means. The code of the standard library and of array libraries is not follo
 
 from __future__ import annotations
 
+import array
 import collections
 import contextvars
 import functools
@@ -14,7 +15,7 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -30,11 +31,15 @@ _ATOMS = (int, float, complex, str, bytes, type(None), np.generic, np.dtype, Sym
 _PROTOCOLS = "call getattr getitem missing iter next contains len bool int float index enter eq lt gt neg"
 _ARITHMETIC = [side + name for name in ("add", "sub", "mul", "truediv", "pow", "matmul") for side in ("", "r")]
 _IMPLICIT = {f"__{name}__" for name in (*_PROTOCOLS.split(), *_ARITHMETIC)}
+# In an installed package, these lead to all the rest of it. What they read of their object is enough.
+_PROTOCOL_METHODS = _IMPLICIT - {"__call__"}
 _IMPLICIT |= {"forward", "_forward_hooks", "_forward_pre_hooks"}
 _CONSTRUCTORS = ("__init__", "__post_init__")
 _MAPPINGS = (collections.UserDict, collections.ChainMap, types.MappingProxyType)
 _FUNCTIONS = (types.FunctionType, Dispatcher)  # which a class gives as they are
 _WITHOUT_SETTINGS = {"builtins", "math", "numpy", "cudnn_cy", "logging"}
+_STATEFUL = ("torch.optim.lr_scheduler", "torch.amp", "configparser")  # their objects' methods report their state
+_TALLIES = (int, float, str, tuple, list, set, dict, collections.deque)
 _Key = tuple[Kind, int, Hashable]
 
 
@@ -44,6 +49,14 @@ def _is_library(module: object) -> bool:
 
 def _is_array(kind: type) -> bool:
     return hasattr(kind, "__dlpack__") or hasattr(kind, "__cuda_array_interface__")
+
+
+def _is_code(value: object) -> bool:
+    return issubclass(type(value), types.ModuleType | type) or (hasattr(type(value), "__get__") and not _is_slot(value))
+
+
+def _is_slot(member: object) -> bool:
+    return isinstance(member, types.MemberDescriptorType)
 
 
 class Reach:
@@ -67,6 +80,8 @@ class Reach:
         self._wholes: set[str] = set()
         self._namespaces: list[Any] = []
         self._dicts: list[tuple[str, dict[Any, Any]]] = []  # by name
+        self._callees: set[str] = set()
+        self._classes: dict[str, list[type]] = {}  # by name, those whose constructors are yet to be followed
         self._pending = list(roots)
         while self._pending:  # new code may name more attributes of objects that were seen before it
             while self._pending:
@@ -80,6 +95,8 @@ class Reach:
                 self._attributes(namespace)
             for name, value in self._dicts:
                 self._named_dict(name, value)
+            for kind in [kind for name in self._callees & self._classes.keys() for kind in self._classes.pop(name)]:
+                self._pending += (vars(each).get(x) for each in kind.__mro__ for x in _CONSTRUCTORS)
 
     def read_guards(self) -> list[Guard]:
         """Leaves out what the code only counts up or appends to, and all that such a container holds."""
@@ -89,7 +106,7 @@ class Reach:
 
         def is_read(key: _Key, below: frozenset[_Key] = frozenset()) -> bool:
             if key in self._name_of:
-                return self._name_of[key] in self._reads
+                return self._name_of[key] in self._reads or not isinstance(self.guards[key].expected, _TALLIES)
             above = [each for each in holders.get(key[1], ()) if each not in below]
             return not above or len(below) > 4 or any(is_read(each, below | {key}) for each in above)
 
@@ -105,8 +122,8 @@ class Reach:
                 self._dicts.append((name, found.expected))
             else:
                 self._pending.append(found.expected)
-            if name and isinstance(found.expected, type):  # it may be called
-                self._pending += (vars(each).get(x) for each in found.expected.__mro__ for x in _CONSTRUCTORS)
+            if name and isinstance(found.expected, type):
+                self._classes.setdefault(name, []).append(found.expected)
 
     def _named_dict(self, name: str, value: dict[Any, Any]) -> None:
         """If the code only takes fixed keys of it, the others may change."""
@@ -126,9 +143,13 @@ class Reach:
             self.libraries.add(library)
             if issubclass(kind, type | types.FunctionType | types.BuiltinFunctionType):
                 self.called.add(value.__name__)
-        self.has_iterator |= hasattr(kind, "__next__") and _is_library(kind.__module__)
+        if value is not sys.stdout and value is not sys.stderr:
+            self.has_iterator |= hasattr(kind, "__next__") and _is_library(kind.__module__)
         if _is_array(kind):
             self.arrays.append(value)
+            self._namespaces.append(value)
+        elif kind is functools.partialmethod:
+            self._pending += value.func, value.args, value.keywords
         elif kind is types.FunctionType:
             self._function(value)
         elif kind is types.MethodType:
@@ -164,6 +185,8 @@ class Reach:
                 self._guard(Kind.ELEMENT if isinstance(value, list) else Kind.ITEM, value, key, "an item")
         elif issubclass(kind, set):
             self._result(value, functools.partial(frozenset, value), "a set")
+        elif issubclass(kind, array.array | bytearray):
+            self._result(value, functools.partial(bytes, value), "an array")
         elif issubclass(kind, _MAPPINGS):
             self._result(value, lambda: tuple(value.items()), f"a {kind.__name__}")
         if issubclass(kind, collections.deque | collections.UserList | collections.OrderedDict) and not (
@@ -177,11 +200,14 @@ class Reach:
             self._pending += (Guard(Kind.CELL, cell, None, "").expected for cell in cells)
             return
         names = names_in(code)
+        if code.co_name in _PROTOCOL_METHODS and "site-packages" in code.co_filename:
+            names = names._replace(globals=frozenset(), modules=frozenset(), callees=frozenset())
         self.names |= names.attributes
         self.globals |= names.globals
         self._fragments |= names.fragments
         self._wholes |= names.wholes
         self._reads |= names.reads
+        self._callees |= names.callees
         self.decides |= bool(names.decisions)
         for name, key in names.items:
             self._items.setdefault(name, set()).add(key)
@@ -211,32 +237,42 @@ class Reach:
         self._pending.append(kind)
         if hasattr(kind, "_traced_parts"):  # one of ours, which watches these by itself
             self._pending += value._traced_parts()
+        elif str(kind.__module__).startswith(_STATEFUL):
+            self._pending.append(_dict_of(value))
         elif hasattr(kind, "__getattr__"):  # as a module of PyTorch, it may keep its attributes in dicts
             self._pending += (each for each in _dict_of(value).values() if isinstance(each, dict) and each)
 
-    def _is_named(self, name: object) -> bool:
-        is_public = isinstance(name, str) and not name.startswith("__")
-        is_computed = is_public and any(name in self._texts or part in str(name) for part in self._fragments)
-        if is_computed:
-            self._reads.add(str(name))
-        return name in self.names or is_computed
+    def _named(self, members: Mapping[Any, Any]) -> list[str]:
+        """A name that the code computes freely counts for data only. Otherwise all of a package would be reached."""
+        found = []
+        for name, member in list(members.items()):
+            if isinstance(name, str) and not name.startswith("__"):
+                parts = self._fragments - {""} if _is_code(member) else self._fragments
+                if name in self._texts or any(part in name for part in parts):
+                    self._reads.add(name)
+                    found.append(name)
+            found += [name] * (name in self.names)
+        return found
 
     def _attributes(self, value: Any) -> None:
         if isinstance(value, type):
-            for name in filter(self._is_named, list(vars(value))):
+            for name in self._named(vars(value)):
                 if hasattr(found := vars(value)[name], "__get__") and not isinstance(found, _FUNCTIONS):
                     self._pending += [found] * (id(found) not in self.objects)
                 else:
                     self._guard(Kind.ATTRIBUTE, value, name, f"{value.__name__}.{name}", name)
             return
+        if _is_array(type(value)) and getattr(value, "is_leaf", False) is True:
+            for name in self.names & {"grad", "requires_grad"}:
+                self._guard(Kind.ATTRIBUTE, value, name, name, name)
         own, classes = _dict_of(value), [each for each in type(value).__mro__ if not _is_library(each.__module__)]
         inherited = {name: found for each in reversed(classes) for name, found in vars(each).items()}
         is_local = isinstance(value, threading.local)
         if self._fragments and own is not _NO_ATTRIBUTES:  # the code may ask for one that is not there yet
             self._guard(Kind.LENGTH, own, None, f"the attributes of a {type(value).__name__}")
-        for name in filter(self._is_named, [*(vars(value) if is_local else own), *inherited]):
+        for name in self._named(inherited | (vars(value) if is_local else own)):
             label = f"{type(value).__name__}.{name}"
-            if isinstance(inherited.get(name), types.MemberDescriptorType) or (is_local and name in vars(value)):
+            if _is_slot(inherited.get(name)) or (is_local and name in vars(value)):
                 self._guard(Kind.ATTRIBUTE, value, name, label, name)
                 continue
             self._guard(Kind.ITEM, own, name, label, name)

@@ -41,6 +41,9 @@ class Recording:
     # For each input and each scalar, its place among the call's arrays and floats; None if that is its own.
     order: tuple[tuple[int, ...], tuple[int, ...]] | None = None
     conditions: tuple[Callable[[], bool], ...] = ()  # the function is traced again when one of them fails
+    untracked: tuple[Value, ...] = ()  # PyTorch's gradients stop at these, though ours do not
+    # By id, the views in `closed` that the function took of tensors, and whether autograd saw that.
+    tracks: dict[int, bool] = field(default_factory=dict)
     viewer: Callable[[Program, Any], Any] | None = None  # see aliases.py
     staged: Any = field(default=None, init=False)  # see staged.py
     _strides: list[Shape] = field(default_factory=list, init=False)

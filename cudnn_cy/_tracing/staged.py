@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import io
 import math
+import operator
 import pickle
 import uuid
 import zlib
@@ -23,6 +24,8 @@ from cudnn_cy._ir import portable
 from cudnn_cy._ir.gradients import backward
 from cudnn_cy._ir.graph import Program, ancestors, next_serial, substitute
 from cudnn_cy._ir.leaves import INPUT, input_array, literal
+from cudnn_cy._ir.pooling import POOL
+from cudnn_cy._ir.views import DETACH
 from cudnn_cy._tracing.dispatch import Dispatcher, Ref
 from cudnn_cy._tracing.recording import Offset, Recording
 from cudnn_cy._tracing.trace import Traced, new_tensor, trace_of
@@ -48,6 +51,8 @@ class Staged(Dispatcher):
         if recording.staged is None:
             program = recording.program
             outputs = *program.outputs, *(value for _, value in program.stores)
+            if recording.untracked:
+                outputs = tuple(substitute(outputs, {x: DETACH(x, shape=x.shape) for x in recording.untracked}))
             pure = dataclasses.replace(program, outputs=outputs, stores=())
             recording.staged = Staged(recording.name, pure, recording.policy, recording.device)
         staged: Staged = recording.staged
@@ -57,6 +62,16 @@ class Staged(Dispatcher):
     def is_random(self) -> bool:
         return any(node.op.effect for node in ancestors(self.program.outputs))
 
+    @functools.cached_property
+    def sources(self) -> list[int]:
+        """For each output, a bit for each input that its gradient reaches."""
+        bits = {x: 1 << i for i, x in enumerate(self.program.inputs) if dtypes.is_floating(x.dtype)}
+        for node in ancestors(self.program.outputs):
+            if node.inputs and node.op is not DETACH:
+                joined = functools.reduce(operator.or_, (bits.get(x, 0) for x in node.inputs))
+                bits |= {y: joined for y in node.outputs if dtypes.is_floating(y.dtype)}
+        return [bits.get(y, 0) for y in self.program.outputs]
+
     def with_residuals(self, varying: Indices) -> tuple[Staged, Indices]:
         """The same with further outputs, and which of its inputs and outputs the gradients of `varying` inputs read."""
         if varying not in self._forwards:
@@ -64,10 +79,12 @@ class Staged(Dispatcher):
             seeds = [input_array(y.shape, y.dtype) for y in program.outputs]
             gradients = backward(program.outputs, seeds, [program.inputs[i] for i in varying])
             needed = [value for value in residuals_of(gradients, since) if not value.weak]
-            known = {*program.inputs, *program.outputs}
+            # PyTorch lets a result of pooling be overwritten before the backward pass, so that is kept apart.
+            known = {*program.inputs, *(y for y in program.outputs if y.op is not POOL)}
             outputs = *program.outputs, *(value for value in needed if value not in known)
             free = program.any_layout | frozenset(range(len(program.outputs), len(outputs)))
-            places = {value: i for i, value in reversed([*enumerate((*program.inputs, *outputs))])}
+            places = {y: i for i, y in enumerate(outputs, len(program.inputs))}
+            places |= {x: i for i, x in enumerate(program.inputs)}
             made = self._like(self._name, dataclasses.replace(program, outputs=outputs, any_layout=free))
             self._forwards[varying] = made, tuple(places[value] for value in needed)
         return self._forwards[varying]

@@ -13,19 +13,20 @@ from typing import Any
 
 import numpy as np
 
-from cudnn_cy._core import dtypes, inspection, stand_ins
+from cudnn_cy._core import inspection, stand_ins
 from cudnn_cy._core.array import ArrayBase
-from cudnn_cy._core.shapes import reach_back
 from cudnn_cy._tracing import nests, outside
+from cudnn_cy._tracing.aliases import overlap
 from cudnn_cy._tracing.guards import Guard, Guards, Kind
 from cudnn_cy._tracing.reach import Reach
-from cudnn_cy._tracing.torch_origins import Origins
+from cudnn_cy._tracing.torch_origins import Origins, storage_of
 from cudnn_cy._tracing.trace import Trace, Traced
 
 ALWAYS_GUARDED = 1 << 20  # bytes of a NumPy array
 # Names in code that may take numbers out of an array.
 _HOST_READS = {"float", "int", "bool", "item", "tolist", "math", "range", "round", "sorted", "str"}
 _GENERATORS = {"default_rng", "RandomState", "Generator"}
+_GRAD_MODES = {"no_grad", "enable_grad", "set_grad_enabled", "inference_mode"}
 _REMEDY = "Compute it with cudnn_cy's functions, pass it as an argument, or make it a cudnn_cy.constant if it is fixed."
 
 
@@ -33,7 +34,7 @@ _REMEDY = "Compute it with cudnn_cy's functions, pass it as an argument, or make
 def watching(trace: Trace, roots: Sequence[object]) -> Iterator[None]:
     """Around the function's run. It adds to the trace's conditions, or raises ValueError."""
     before, origins = Reach(roots), Origins(trace.name)
-    states, contents = _random_states(before), {id(x): _guard_of(x) for x in before.arrays if _is_small(x)}
+    states, contents = _random_states(before), {id(x): guard_of(x) for x in before.arrays if _is_small(x)}
     packages = {_package(x) for x in before.arrays if _is_host_readable(x)}
     with origins.tracking(), _without_cupy_reads(trace.name) if "cupy" in packages else contextlib.nullcontext():
         yield
@@ -42,7 +43,7 @@ def watching(trace: Trace, roots: Sequence[object]) -> Iterator[None]:
     own = _temporaries(trace, after)
     new = [x for x in trace.closed_arrays if id(x) not in before.objects]
     own += (x for x in new if id(x) in after.objects and _is_host_readable(x))
-    made = [x for x in own if not any(_overlap(x, other) for other in readable)]
+    made = [x for x in own if not any(overlap(x, other) for other in readable)]
     makes_constants = not trace.snapshotted <= before.objects.keys()
     if states != _random_states(before) and (made or not makes_constants):
         raise ValueError(f"{trace.name}: it draws a random number on the host, which would never change. {_REMEDY}")
@@ -55,19 +56,41 @@ def watching(trace: Trace, roots: Sequence[object]) -> Iterator[None]:
     # An operand may change at every call, and a large array is slow to read. They need a sign of work on the host.
     computes = bool(made or origins.has_numpy or trace.has_numpy_scalars or _HOST_READS & (after.names | after.globals))
     computes |= after.decides
-    guards = after.read_guards()
+    guards = after.read_guards() + _of_torch(trace, after)
     if cause := _single_use(before, after, bool(packages - {"numpy", "cupy"}), makes_constants):
         guards = [Guard(Kind.RESULT, object, None, cause)]  # no new object is the former one
     for x in (x for x in after.arrays if isinstance(x, np.ndarray) and id(x) not in trace.snapshotted):
         is_written = id(x) in contents and not contents[id(x)].holds()  # then each call must run the function
         if is_written or computes or (_is_small(x) and id(x) not in lifted):
-            guards.append(contents.get(id(x)) or _guard_of(x))
+            guards.append(contents.get(id(x)) or guard_of(x))
     if guards:
         trace.conditions.append(Guards(trace.name, guards))
 
 
-def _guard_of(array: Any) -> Guard:
+def guard_of(array: Any) -> Guard:
     return Guard(Kind.RESULT, lambda: hash(array.tobytes()), None, "a NumPy array")
+
+
+def _of_torch(trace: Trace, reach: Reach) -> list[Guard]:
+    """A tensor can be given other memory, and a view that the function took depends on the grad mode."""
+    if not hasattr(torch := sys.modules.get("torch"), "Tensor"):
+        return []
+    assert torch is not None
+    lifted = {id(x): x for x in trace.closed_arrays if isinstance(x, torch.Tensor)}
+    views = [x for key, x in lifted.items() if key not in reach.objects]
+    trace.tracks = {id(x): x.grad_fn is not None for x in views if x._base is not None}
+    viewed = set(map(storage_of, views))
+
+    def placement(x: Any) -> Guard:
+        return Guard(Kind.RESULT, lambda: (storage_of(x), x.storage_offset(), *x.shape, x.dtype), None, "a tensor")
+
+    tensors = [x for x in reach.arrays if isinstance(x, torch.Tensor) and storage_of(x)]
+    bases = [x for x in tensors if storage_of(x) in viewed]
+    guards = [placement(x) for x in tensors if id(x) not in lifted or storage_of(x) in viewed]
+    guards += (Guard(Kind.ATTRIBUTE, x, "requires_grad", "requires_grad") for x in bases)
+    if _GRAD_MODES & (reach.names | reach.called) or any(x.requires_grad for x in bases):
+        guards.append(Guard(Kind.RESULT, torch.is_grad_enabled, None, "PyTorch's grad mode"))
+    return guards
 
 
 def _may_be_stale(array: Any, names: set[str], readable: Sequence[Any]) -> bool:
@@ -140,21 +163,6 @@ def _temporaries(trace: Trace, reach: Reach) -> list[Any]:
     return [
         x for x, count in zip(arrays, counts, strict=False) if count <= baseline and _library(x) not in ("torch", "jax")
     ]
-
-
-def _span(array: Any) -> range:
-    try:
-        view = inspection.describe(array)
-    except (TypeError, ValueError):
-        return range(0)
-    size, shape, strides = dtypes.itemsize(view["dtype"]), view["shape"], view["strides"]
-    start = view["ptr"] - reach_back(shape, strides) * size
-    return range(start, start + size * (1 + sum((n - 1) * abs(step) for n, step in zip(shape, strides, strict=True))))
-
-
-def _overlap(one: Any, other: Any) -> bool:
-    a, b = _span(one), _span(other)
-    return max(a.start, b.start) < min(a.stop, b.stop)
 
 
 def _random_states(reach: Reach) -> list[object]:

@@ -33,12 +33,12 @@ class Origins:
         return _torch_mode()(self._run) if has_torch else contextlib.nullcontext()
 
     def is_stale(self, tensor: Any) -> bool:
-        return not self.is_fixed.get(_storage(tensor), True)
+        return not self.is_fixed.get(storage_of(tensor), True)
 
     def _run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         tensor, name = sys.modules["torch"].Tensor, getattr(function, "__name__", "")
         leaves = nests.leaves((args, kwargs))
-        sources = [_storage(x) for x in leaves if isinstance(x, tensor)]
+        sources = [storage_of(x) for x in leaves if isinstance(x, tensor)]
         # Of some operands only the shape, dtype or device counts.
         is_like = name.endswith("_like") or name.startswith("new_")
         read = sources[1:] if is_like else sources[:1] if name == "to" or name.endswith("_as") else sources
@@ -49,7 +49,7 @@ class Origins:
                 "so later calls would use stale values. Use the tensor itself, or read it outside the function."
             )
         targets = nests.leaves(kwargs.get("out", leaves[:1] if _WRITES.fullmatch(name) else ()))
-        written = [_storage(x) for x in targets if isinstance(x, tensor)]
+        written = [storage_of(x) for x in targets if isinstance(x, tensor)]
         if not self.is_fixed.keys() >= set(written) and not any(isinstance(x, Traced) for x in leaves):
             raise ValueError(
                 f"{self.name}: PyTorch's {name} writes to a tensor while the function is traced. That happens only "
@@ -58,13 +58,13 @@ class Origins:
         others = [isinstance(x, np.ndarray) for x in leaves if inspection.is_array(x) and not isinstance(x, tensor)]
         self.has_numpy |= any(others)
         result = function(*args, **kwargs)
-        made = [_storage(x) for x in nests.leaves(result) if isinstance(x, tensor)]
+        made = [storage_of(x) for x in nests.leaves(result) if isinstance(x, tensor)]
         for storage in {*made} - {*sources} | {*written} & self.is_fixed.keys():
             self.is_fixed[storage] = is_fixed and all(others)
         return result
 
 
-def _storage(tensor: Any) -> int:
+def storage_of(tensor: Any) -> int:
     try:
         return int(tensor.untyped_storage().data_ptr())
     except RuntimeError:  # it has none, as a sparse tensor

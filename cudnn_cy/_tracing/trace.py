@@ -20,7 +20,7 @@ from cudnn_cy._core import dtypes, inspection, pickling, stand_ins
 from cudnn_cy._ir import leaves
 from cudnn_cy._ir.graph import Program, Shape, Value, ancestors
 from cudnn_cy._ir.pointwise import cast
-from cudnn_cy._ir.views import VIEWS
+from cudnn_cy._ir.views import RESHAPE, VIEWS
 from cudnn_cy._tracing import nests
 from cudnn_cy._tracing.dispatch import Ref
 from cudnn_cy._tracing.recording import Recording
@@ -122,6 +122,9 @@ class Trace:
         self.snapshotted: set[int] = set()  # the ids of the arrays that the function made constants of
         self.has_numpy_scalars = False  # among the operands; the function may have read them from an array
         self.has_tensors = False  # of PyTorch among the arguments; its autocast then applies
+        self.had_autograd = is_autograd_on()
+        self.untracked: list[Value] = []  # updated buffers, and the operands in a torch.no_grad() block
+        self.tracks: dict[int, bool] = {}  # see Recording
         self.effects: list[Value] = []
         self.any_layout: list[Traced] = []
         self.restrictions: list[dict[str, Any]] = []  # options that were set inside the function
@@ -303,6 +306,8 @@ class Trace:
             read_at=tuple(tensor._read_at for tensor in self._tensors),
             written_at=tuple(tensor._written_at for tensor in self._tensors),
             conditions=tuple(self.conditions),
+            untracked=tuple(self.untracked),
+            tracks=self.tracks,
         )
 
     def is_intact_input(self, value: Value) -> bool:
@@ -334,6 +339,10 @@ def plain_number(leaf: Any) -> Any:
     if isinstance(leaf, float | np.floating):
         return float(leaf)
     return leaf.item() if isinstance(leaf, np.integer | np.bool_) else leaf
+
+
+def is_autograd_on() -> bool:
+    return bool(getattr(sys.modules.get("torch"), "is_grad_enabled", bool)())
 
 
 def active_trace() -> Trace | None:
@@ -373,11 +382,12 @@ class OpenTrace(Trace):
 
 
 def update(old_value: Value, new_value: Value) -> None:
-    """Overwrites the argument that the running operation received as `old_value`."""
+    """Overwrites the argument that the running operation received as `old_value`, unseen by PyTorch's autograd."""
     trace = active_trace()
     if trace is None or old_value not in trace.operands or old_value.weak:
         raise TypeError("Only an array that was passed to the operation can be updated.")
-    trace.write(trace.operands[old_value], new_value, f"{trace.name}: an array that is updated")
+    trace.untracked.append(RESHAPE(new_value, shape=new_value.shape))
+    trace.write(trace.operands[old_value], trace.untracked[-1], f"{trace.name}: an array that is updated")
 
 
 def _misplaced(trace: Trace) -> str:

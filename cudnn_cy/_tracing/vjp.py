@@ -20,7 +20,7 @@ from cudnn_cy._ir.graph import Value, ancestors, next_serial, substitute
 from cudnn_cy._ir.leaves import CONSTANT, LITERAL, SCALAR, as_value, input_array
 from cudnn_cy._ir.pointwise import cast
 from cudnn_cy._ir.views import RESHAPE, VIEWS, broadcast_to, full
-from cudnn_cy._tracing import nests
+from cudnn_cy._tracing import dynamo, nests
 from cudnn_cy._tracing.dispatch import Method
 from cudnn_cy._tracing.functions import Arguments, Keywords, TracedFunction
 from cudnn_cy._tracing.recording import Recording
@@ -30,6 +30,7 @@ from cudnn_cy._tracing.trace import Passed, Trace, Traced, active_trace, new_ten
 Pullback = Callable[..., tuple[Any, ...]]
 
 
+@dynamo.untraced
 def vjp(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Pullback]:
     """Calls `function`, and returns its result and its pullback.
 

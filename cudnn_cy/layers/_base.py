@@ -18,7 +18,7 @@ from cudnn_cy._api.array import DeviceArray
 from cudnn_cy._api.fuse import Fused, fuse
 from cudnn_cy._api.plan import Plan
 from cudnn_cy._core import dtypes, inspection, pickling
-from cudnn_cy._tracing import Traced, nests
+from cudnn_cy._tracing import Traced, dynamo, nests
 from cudnn_cy._tracing.functions import Arguments, Keywords
 from cudnn_cy._tracing.trace import Trace, active_trace, trace_of
 from cudnn_cy._tracing.vjp import vjp
@@ -48,6 +48,7 @@ class _Scope(NamedTuple):
 
 
 _scope = ContextVar("cudnn_cy.layers", default=_Scope())  # noqa: B039 (it is never modified)
+_for_dynamo = dynamo.PerObject(lambda layer: fuse(lambda *args, **kwargs: layer()(*args, **kwargs)))
 
 
 class Layer:
@@ -284,6 +285,8 @@ class Layer:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Runs the layer, or adds it to the graph that is being traced. It also takes `out=`."""
+        if dynamo.is_tracing():
+            return _for_dynamo.of(self)(*args, **kwargs)
         out = kwargs.pop("out", None)
         trace = _trace_of((args, kwargs))
         if trace is not None:

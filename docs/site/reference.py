@@ -99,7 +99,7 @@ def _faults() -> Iterator[str]:
             symptom = f"`{erratum.operations[0]}`, engine {' and '.join(map(str, erratum.engines))}: {symptom}"
         return f"| {' | '.join([fault.name, scope, symptom, fault.remedy, fault.source])} |"
 
-    yield "A scope is a range of releases, and compute capabilities. [Faults](../faults.md) explains the check for others."
+    yield "A scope is a range of releases, and compute capabilities. [Faults](../faults.md) has the check for others."
     yield "\n".join(["| Name | Scope | cuDNN | The compiler | Source |", "|---" * 5 + "|", *map(row, faults.known())])
 
 

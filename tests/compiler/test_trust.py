@@ -9,7 +9,7 @@ from support import interpreter
 from support.cpu import libraries
 from support.graphs import workload
 from support.peers.on_torch import torch
-from support.project import ROOT, apart, run_python
+from support.project import apart, run_python
 from support.rules import rules_attention
 from support.running import Array, array, calls_of, check, execute, fetch, interpret, normal, on_the_cpu, trace
 

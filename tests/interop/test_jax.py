@@ -117,6 +117,17 @@ def test_a_network_trains_as_its_twin_does(normal):
     assert_close(trained(ours), trained(twin))
 
 
+def test_shard_map_sums_the_gradient_of_a_shared_weight_once(normal):
+    x, w = normal((4, 3), (3,))
+    mesh = jax.sharding.Mesh(jax.devices(x.device.platform)[:2], "batch")
+
+    def gradients(multiply):
+        sharded = jax.shard_map(multiply, mesh=mesh, in_specs=(jax.P("batch"), jax.P()), out_specs=jax.P("batch"))
+        return jax.jit(jax.grad(summed(sharded), (0, 1)))(x, w)
+
+    assert_close(gradients(dnn.mul), gradients(jnp.multiply))
+
+
 def test_what_is_not_pure_is_refused(normal):
     (x,) = normal((4,))
     with pytest.raises(ValueError, match=r"jax\.random"):

@@ -239,3 +239,92 @@ def test_autocast(on_gpu, name):
         assert plain.dtype == theirs.dtype
         torch.testing.assert_close(ours, theirs, rtol=0.05, atol=0.05)
         assert torch.autograd.grad(ours.sum(), x)[0].dtype == torch.float32
+
+
+def test_detach_and_no_grad_stop_a_gradient(make):
+    x, w = make((3,), (3,))
+
+    def function(f, x):
+        with torch.no_grad():
+            fixed, view = f.tanh(x), w[:]
+        return x * fixed * view + x * f.detach(x) + w * f.zeros_like(x) + w.detach()
+
+    fused = dnn.fuse(lambda x: function(dnn, x))
+    for run in (fused, torch.compile(fused, backend="aot_eager", fullgraph=True)):
+        assert_same(run(x), function(torch, x), [x, w])
+    assert_same(x * dnn.detach(x), x * x.detach(), [x])
+    assert not dnn.zeros_like(x).requires_grad
+
+
+def test_an_input_of_an_unused_result_has_no_gradient(make):
+    x, w = make((3,), (3,))
+    dnn.fuse(lambda x, w: (x * 2, w * 2))(x, w)[0].sum().backward()
+    assert w.grad is None
+
+
+def test_a_view_follows_the_memory_of_its_parameter(make):
+    x, w, b = make((3, 4), (5, 4), (5,))
+    net = Net(w, b)
+    fused = dnn.fuse(net.plain)
+    for _ in range(2):
+        assert_same(fused(x), net.plain(x), [x, net.w])
+        torch.nn.utils.vector_to_parameters(torch.randn(30).to(x)[5:], net.parameters())
+
+
+@pytest.mark.gpu
+def test_a_plan_with_a_closed_over_tensor_between_its_inputs(on_gpu):
+    a, w, b = (torch.randn(3, device="cuda", requires_grad=True) for _ in range(3))
+    graph = dnn.Graph()
+    first = graph.input("a", (3,), "float32") * w
+    graph.output(first + graph.input("b", (3,), "float32"))
+    plan = graph.compile()
+    for run in (plan, torch.compile(plan, backend="aot_eager", fullgraph=True)):
+        assert_same(run(a, b), a * w + b, [a, w, b])
+
+
+class Holder(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.function, self.layer = dnn.gelu, dnn.Pipeline(dnn.layers.Tanh(), dnn.sin)
+        self.fused = dnn.fuse(lambda x: x * torch.arange(3.0, device=self.device) * (2 if x.dtype == "float64" else 5))
+
+    def forward(self, x):
+        return self.fused(self.layer(self.function(x)))
+
+
+def test_a_module_that_holds_our_functions_and_layers(make):
+    (x,), holder = make((3,)), Holder()
+    holder.device, expected = x.device, F.gelu(x).tanh().sin() * torch.arange(3.0).to(x) * 2
+    assert_same(torch.compile(holder, backend="aot_eager", fullgraph=True)(x), expected, [x])
+
+
+def test_fusing_inside_compiled_code(make):
+    (x,) = make((3,))
+    assert_same(
+        torch.compile(lambda x: dnn.grad(lambda x: x.sin().sum())(x * 2) + 1, backend="aot_eager")(x),
+        (x * 2).cos() + 1,
+        [x],
+    )
+
+
+def test_an_accumulator_joins_autograd_and_statistics_do_not(make):
+    x, w = make((4, 3), (3,))
+    total, mean, variance = (torch.ones_like(w.detach()) for _ in range(3))
+
+    @dnn.fuse
+    def step(total, x):
+        total += dnn.batch_norm(x, mean, variance, w, training=True)[0]
+
+    step(total, x)
+    assert_same(total, 1 + F.batch_norm(x, None, None, w, training=True)[0], [x, w])
+    assert not mean.requires_grad
+    torch.testing.assert_close(mean, 0.9 + 0.1 * x.detach().mean(0))
+
+
+def test_what_the_gradient_needs_is_safe_from_later_writes(make):
+    (x,) = make((1, 2, 4, 4))
+    assert_same(dnn.max_pool2d(x, 2).relu_(), F.max_pool2d(x, 2).relu_(), [x])
+    layer = dnn.layers.Linear(np.eye(4))
+    y = layer(x)
+    layer.load_state_dict({"weight": 5 * np.eye(4)})
+    assert_same(y, x * 1, [x])

@@ -43,6 +43,24 @@ def test_fp8(run, rng, queries, features, options, output_scale):
     check(y, reference(*real, **options)[0] / (output_scale or 1), FP8 if output_scale else "bfloat16", tolerance=0.1)
 
 
+def test_a_wide_result_keeps_averages_that_are_too_small_for_fp8(run, rng):
+    q, k, v, dy = operands(rng, 16, 2048, batch=1)
+    q, k, v = (array(x.values * size, FP8) for x, size in ((q, 0.5), (k, 0.5), (v, 0.03)))
+    y = run(lambda *xs: attention(*xs, enable_gqa=True), q, k, v)
+    check(y, reference(*values([q, k, v, dy]))[0], "bfloat16", tolerance=0.1)
+
+
+@pytest.mark.planning
+@pytest.mark.since("9.14")
+def test_memory_follows_the_tokens_and_pages_in_use():
+    tokens, edges = dnn.Spec((8192, 16, 128), "bfloat16"), dnn.Spec((65,), "int32")
+    gradient = dnn.grad(lambda x, edges: dnn.varlen_attn(x, x, x, edges, edges, 4096, 4096).sum())
+    assert gradient.compile(tokens, edges, target="h100").memory < 400 << 20
+    decode = dnn.fuse(lambda q, pool, table: attention(q, pool, pool, page_table=table))
+    operands = dnn.Spec((1, 8, 1, 128), "bfloat16"), dnn.Spec((8192, 8, 16, 128), FP8), dnn.Spec((1, 16), "int32")
+    assert decode.compile(*operands, target="h100").memory < 4 << 20
+
+
 def test_fp8_with_lengths(run, rng):
     (arrays, real), queries, keys = quantized(rng), [150, 31, 70], [200, 0, 77]
     spoil(arrays, queries, keys)
@@ -126,6 +144,20 @@ def test_a_growing_slice_needs_one_plan(rng, library, dtype, queries, by_token):
         assert length == 4 or signature_tables.size() <= signatures
         wanted = reference(*values(arrays), None, [length] * len(arrays[0].values), **options)[0]
         check(fetch(dnn.asarray(y)), wanted, dtype, tolerance=LIMITS[dtype])
+
+
+@pytest.mark.gpu
+def test_a_time_major_cache_with_a_scale_for_each_token(rng):
+    arrays, scales = operands(rng, 1, 96), array(rng.uniform(0.5, 1, (96, 1)), "float32")
+    q, k, v = (array(x.values, "float16", (2, 0, 1, 3)).on_gpu() for x in arrays[:3])
+    for length in (30, 31):
+        signatures = signature_tables.size()
+        plain = attention(q, k[:, :, :length], v[:, :, :length], enable_gqa=True)
+        assert length == 30 or signature_tables.size() <= signatures
+        y = attention(q, k[:, :, :length], v[:, :, :length], enable_gqa=True, key_scale=scales.on_gpu()[:length])
+        for result, factors in ((plain, 1), (y, scales.values)):
+            wanted = reference(arrays[0].values, arrays[1].values * factors, *values(arrays[2:]), None, [length] * 3)
+            check(fetch(result), wanted[0], "float16", tolerance=LIMITS["float16"])
 
 
 @pytest.mark.gpu

@@ -1,5 +1,6 @@
 """A traced function follows the Python state that it reads, or refuses what would go stale."""
 
+import array
 import collections
 import contextlib
 import contextvars
@@ -98,6 +99,14 @@ class Scaled(list):
         return 2.0
 
 
+class Adder:
+    def __init__(self, term):
+        self.term = term
+
+    def add(self, x):
+        return x + self.term
+
+
 class Reader:
     def __init__(self, source):
         self.value = source.scale
@@ -161,6 +170,13 @@ CASES = {
     "a branch on an operand": held_by(X.copy, lambda w, x: x * w * (2 if w[0] < 3 else 1), lambda w: w.fill(5)),
     "one on a large array": held_by(LARGE.copy, lambda w, x: x * (2 if w.max() < 3 else 5), lambda w: w.fill(5)),
     "an item that it picks": held_by(LARGE.copy, lambda w, x: x * (2, 5)[w.argmax()], lambda w: w.put(1, 5)),
+    "an object with a method add": held_by(
+        lambda: types.SimpleNamespace(part=Adder(1.0)), lambda m, x: m.part.add(x), setting("part", Adder(4.0))
+    ),
+    "a field of a format": held_by(Model, lambda m, x: x * float("{0.scale}".format(m)), setting("scale")),  # noqa: UP030, UP032
+    "an array of the standard library": held_by(
+        lambda: array.array("f", [2]), lambda a, x: x * a[0], lambda a: a.insert(0, 5)
+    ),
     "the environment": of_the_environment,
 }
 
@@ -297,6 +313,22 @@ def test_each_call_has_its_own_state(name):
 def test_the_clock_files_and_new_generators_are_read_at_each_call(function):
     call = counted(function)
     assert [call(), call(), call()] == [1, 2, 3]
+
+
+def test_so_are_a_scheduler_and_a_tensor_s_attributes():
+    torch = pytest.importorskip("torch")
+    w = torch.nn.Parameter(torch.ones(1))
+    optimizer = torch.optim.SGD([w], 1.0)
+    schedule, w.gain = torch.optim.lr_scheduler.StepLR(optimizer, 1), 2
+    call = counted(lambda x: x * schedule.get_last_lr()[0] * w.gain * (w.grad is None))
+    assert [call(), call(), optimizer.step(), schedule.step(), call(), call()] == [1, 1, None, None, 2, 2]
+    assert [setattr(w, "gain", 3), call(), w.sum().backward(), call(), call()] == [None, 3, None, 4, 4]
+
+
+def test_the_configuration_of_a_large_package_is_guarded_quickly():
+    config = pytest.importorskip("transformers").LlamaConfig()
+    call = counted(lambda x: x * config.rms_norm_eps)
+    assert [call(), call(), setattr(config, "rms_norm_eps", 1.0), call()] == [1, 1, None, 2]
 
 
 def test_pytorch_s_switches_are_guarded(monkeypatch):

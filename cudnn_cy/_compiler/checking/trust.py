@@ -35,6 +35,7 @@ from cudnn_cy._runtime.executable import Executable
 
 SCALAR = 0.75  # stands for each float of the call
 PERIODS = (8191, 8179, 8171, 8167, 8161, 8147)  # of the data: primes, so that no axis repeats
+_POSITIONS = ("int32", "int64")
 _SLOT = 16  # bytes for one figure
 
 
@@ -266,8 +267,8 @@ class _Scratch:
         for number, (buffer, (address, size, dtype)) in enumerate(self._regions.items()):
             if exact := special.get(buffer, Data()).exact:
                 self.workshop.tile(address, size, exact)
-            elif dtype == "int32" and isinstance(buffer.data, np.ndarray) and buffer.size == size and size < 1 << 18:
-                self.workshop.upload(address, buffer.data.tobytes())  # lengths cannot be made up
+            elif dtype in _POSITIONS and isinstance(buffer.data, np.ndarray) and buffer.size == size < 1 << 20:
+                self.workshop.upload(address, buffer.data.tobytes())  # lengths and offsets cannot be made up
             elif buffer in results:
                 self.workshop.tile(address, size, b"\xff" * (1 << 16))
             elif dtype != "uint8":

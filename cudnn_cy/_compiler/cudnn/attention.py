@@ -61,6 +61,7 @@ def _check_limits(lowering: Lowering, x: ir.Operands, settings: ir.Settings, bac
             settings.has_scales and major < 10 and (settings.is_bottom_right or bool(settings.right))
         ),
         "the fused engines take packed sequences on Hopper and B200": settings.longest and major not in (9, 10),
+        "the errata for one query go by the shapes of a padded batch": settings.longest and queries == 1,
         "a window's positions are counted in float32": settings.left is not None and queries + keys > 2**24,
     }
     limits |= {fault.symptom: fault.applies(x, settings) for fault in faults.OF_STEPS}
@@ -79,8 +80,10 @@ def is_readable(place: Place) -> bool:
     return aligned and plain and place.strides[3] == 1
 
 
-def _readable(lowering: Lowering, value: Value) -> Place:
+def _readable(lowering: Lowering, value: Value, is_packed: bool) -> Place:
     place = lowering.places[value]
+    if is_packed and not (is_readable(place) and (place.strides[1] < place.strides[2] or 1 in place.shape[1:3])):
+        return lowering.dense(place, BY_TOKEN)
     return place if is_readable(place) else lowering.dense(place)
 
 
@@ -103,8 +106,9 @@ def _extra(lowering: Lowering, extra: Value, bias_rows: int) -> Place:
     return lowering.dense(lowering.places[extra].compact())
 
 
-def _inputs(lowering: Lowering, x: ir.Operands, as_packed: bool, bias_rows: int = 1) -> Inputs:
-    q, k, v = (_readable(lowering, value) for value in (x.q, x.k, x.v))
+def _inputs(lowering: Lowering, node: Node, as_packed: bool, bias_rows: int = 1) -> Inputs:
+    x = ir.Operands.of(node.inputs, node.params["settings"])
+    q, k, v = (_readable(lowering, value, bool(x.edges)) for value in (x.q, x.k, x.v))
     bias = _bias(lowering, x.bias, bias_rows, x.scores_shape[3]) if x.bias else None
     draw, queries, keys, table, sinks = (
         lowering.dense(lowering.places[each]) if each else None
@@ -115,19 +119,18 @@ def _inputs(lowering: Lowering, x: ir.Operands, as_packed: bool, bias_rows: int 
     if scales:
         scales += (lowering.dense(places.number(n, "float32").broadcast((1,) * 4)) for n in FIXED_SCALES)
     lengths = [queries, keys] if queries and keys else []
-    offsets = functools.cache(functools.partial(_offsets, lowering, x)) if as_packed else None
+    arrays = [lowering.places[each] for each in (*node.inputs, *node.outputs)]
+    dtype = "int64" if 2 * max(max(each.span, each.size) for each in arrays) >= places.INDEX_LIMIT else "int32"
+    offsets = functools.cache(functools.partial(_offsets, lowering, x, dtype)) if as_packed else None
     return Inputs(x.scores_shape, q, k, v, bias, draw, lengths, table, extras, sinks, scales, offsets)
 
 
-def _offsets(lowering: Lowering, x: ir.Operands, side: int, strides: Shape) -> Place:
+def _offsets(lowering: Lowering, x: ir.Operands, dtype: str, side: int, strides: Shape) -> Place:
     """Where each sequence of queries (side 0) or keys (side 1) begins in an array, in elements."""
     if not x.edges:
         starts = np.arange(x.q.shape[0] + 1).reshape(-1, 1, 1, 1) * strides[0]
-        return places.of_leaf(constant(starts.astype("int64" if starts.max() >= places.INDEX_LIMIT else "int32")).node)
-    if strides[1] > strides[2]:
-        raise Refused("the fused engines take packed sequences whose heads lie side by side")
-    is_large = strides[2] * (x.q, x.k)[side].shape[2] >= places.INDEX_LIMIT
-    offsets = places.new_place("temporary", x.edges[side].shape, "int64" if is_large else "int32")
+        return places.of_leaf(constant(starts.astype(dtype)).node)
+    offsets = places.new_place("temporary", x.edges[side].shape, dtype)
     lowering.copy(lowering.places[x.edges[side]], offsets, times=strides[2])
     return offsets
 
@@ -151,7 +154,7 @@ def lower(lowering: Lowering, node: Node) -> None:
 
 def _forward(lowering: Lowering, node: Node, as_packed: bool) -> None:
     settings, (y, log_sum_exp) = node.params["settings"], node.outputs
-    inputs = _inputs(lowering, ir.Operands.of(node.inputs, settings), as_packed)
+    inputs = _inputs(lowering, node, as_packed)
     results = {value: lowering.places[value] for value in node.outputs if value is y or value in lowering.needed}
     builder = AttentionBuilder(inputs, settings)
     builder.forward(results[y], results.get(log_sum_exp))
@@ -161,11 +164,12 @@ def _forward(lowering: Lowering, node: Node, as_packed: bool) -> None:
 def _backward(lowering: Lowering, node: Node, as_packed: bool) -> None:
     settings, (y, log_sum_exp, dy) = node.params["settings"], node.inputs[-3:]
     x = ir.Operands.of(node.inputs, settings)
-    inputs = _inputs(lowering, x, as_packed, bias_rows=x.scores_shape[2] if faults.SHARED_MASK_ROW.applies() else 1)
+    inputs = _inputs(lowering, node, as_packed, bias_rows=x.scores_shape[2] if faults.SHARED_MASK_ROW.applies() else 1)
     results = {y: lowering.places[y] for number, y in enumerate(node.outputs) if number < 3 or y in lowering.needed}
     if len(results) > 3 and x.k.shape[2] % VECTOR:
         raise Refused("the rows of the mask's gradient would not be aligned")
-    saved = [_readable(lowering, y), lowering.dense(lowering.places[log_sum_exp]), _readable(lowering, dy)]
+    saved = [_readable(lowering, each, bool(x.edges)) for each in (y, dy)]
+    saved.insert(1, lowering.dense(lowering.places[log_sum_exp]))
     if faults.STRIDES_OF_RESULT.applies(saved[0], saved[2]):
         saved[0], saved[2] = (lowering.dense(place, saved[0].order) for place in saved[::2])
     builder = AttentionBuilder(

@@ -124,7 +124,11 @@ class AttentionBuilder(Builder):
         if dscores or deterministic:
             self._product(ds, upright, self._result(dq, 0), m=queries, k=keys)
         else:  # a float32 array to add into selects the faster kernel, which uses atomics
-            total = self._product(ds, upright, scratch(_shape(q)), m=queries, k=keys)
+            # A packed one is wrong unless the features are a multiple of 16.
+            is_packed = dq.shape != _shape(q) and dq.shape[3] % 16 == self.inputs.v.shape[3] % 16 == 0
+            packed = places.new_place(dq.buffer.kind, dq.shape, "float32", (0, 2, 1, 3))
+            sums = self._result(packed, 0) if is_packed else scratch(_shape(q))
+            total = self._product(ds, upright, sums, m=queries, k=keys)
             self.pointwise("IDENTITY", self._result(dq, 0), total)
 
     def _array(self, place: Place, swapped: bool = False, side: int | None = None) -> Description:

@@ -19,6 +19,7 @@ from cudnn_cy._ir.reduction import reduce
 
 MOST_BLOCKS = 512
 _COARSE = 2.0**10  # from this size on, a mask costs float32 scores digits
+_LARGEST_RESULT = 256.0  # of fp8, with room for the rounding of the weights
 _LEAST_SCALE = 2.0**-60  # a scale of 0 would make NaN of a mask
 _HIDDEN = -(2.0**60)  # it absorbs any score, and stays exact when the engines scale it
 
@@ -39,17 +40,20 @@ def on_clean_copies(node: Node, sweep: Sweep) -> Sequence[Value] | None:
 
 
 def scaled(node: Node, sweep: Sweep) -> Value:
-    """The engines give fp8 only. Averages of the values fit that in the values' own scale."""
+    """The engines give fp8 only. For a wider result it spans the values' range, since an average is far smaller."""
     q, k, v, of_q, of_k, of_v, of_y, *lengths = node.inputs
     settings, is_fp8, context = node.params["settings"], node.output.dtype == q.dtype, sweep.context
-    scales = pointwise("maximum", of_q * of_k, _LEAST_SCALE), of_v / of_y if is_fp8 else views.full((), 1, "float32")
+    values = widen(ir.only(ir.live_keys(Operands.of([q, k, v, *lengths], settings)), v))
+    largest = reduce("abs_max", where(pointwise("eq", values, values), values, 0), range(4))
+    boost = of_v / of_y if is_fp8 else _LARGEST_RESULT / pointwise("maximum", largest, _LEAST_SCALE)
+    scales = pointwise("maximum", of_q * of_k, _LEAST_SCALE), boost
     operands = q, k, v, *lengths, *(views.reshape(each, (1,) * 4) for each in scales)
     y = ir.ATTENTION(*operands, settings=settings._replace(has_scales=True))
     if refusal := context.refusal(y.node):
         context.detours[node.name] = f"attention runs in bfloat16: {refusal}"
     if refusal or context.is_reference:
         return scaled_attention.composed(*node.inputs, **node.params)
-    return y if is_fp8 else cast(widen(y) * (of_v / of_y), node.output.dtype)
+    return y if is_fp8 else cast(widen(y) * (of_v / of_y / boost), node.output.dtype)
 
 
 def through_padding(node: Node, sweep: Sweep) -> Sequence[Value] | None:

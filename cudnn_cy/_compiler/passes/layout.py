@@ -108,7 +108,8 @@ class _Layout:
             operands, order = self._matmul(node, self.preferred.get(old.output))
         elif node.op in primitives.ATTENTIONS:
             roles = [0, 1, 2, len(operands) - 3, len(operands) - 1][: 3 if node.op is attention.ATTENTION else 5]
-            operands = [self._for_attention(x) if role in roles else x for role, x in enumerate(operands)]
+            is_packed = bool(node.params["settings"].longest)
+            operands = [self._for_attention(x, is_packed) if role in roles else x for role, x in enumerate(operands)]
         elif node.op in primitives.RECURRENTS:  # the weights, which are no sequences or states, are packed later
             operands = [self._dense(x, places.row_major(3)) if x.ndim == 3 else x for x in operands]
         elif node.op in primitives.ORDERINGS:
@@ -165,9 +166,10 @@ class _Layout:
         is_ready = place.is_dense(order) and place.alignment == FULL_ALIGNMENT
         return value if is_ready else self._copy(value, places.dense_strides(value.shape, order))
 
-    def _for_attention(self, value: Value) -> Value:
+    def _for_attention(self, value: Value, is_packed: bool) -> Value:
         place = self.places[value]
-        return value if cudnn_attention.is_readable(place) else self._dense(value, orders.features_last(place.order))
+        order = cudnn_attention.BY_TOKEN if is_packed else orders.features_last(place.order)
+        return value if cudnn_attention.is_readable(place) else self._dense(value, order)
 
     def _matmul(self, node: Node, preferred: Order | None) -> tuple[list[Value], Order]:
         """Either operand and the result may be stored by rows or by columns, so a transpose costs nothing."""

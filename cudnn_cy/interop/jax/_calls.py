@@ -44,7 +44,7 @@ def take_part(recording: Recording, arrays: Sequence[Any], floats: Sequence[floa
     def forward(*primals: Any) -> tuple[Any, _Saved]:
         varying, inputs = tuple(i for i, x in enumerate(primals) if x.perturbed), [x.value for x in primals]
         extended, saved = staged.with_residuals(varying)
-        outputs = launch(extended, inputs, floats)
+        outputs = _alike(launch(extended, inputs, floats), inputs)
         known = [*inputs, *outputs]
         return outputs[: len(staged.program.outputs)], _Saved([known[i] for i in saved], varying)
 
@@ -52,13 +52,25 @@ def take_part(recording: Recording, arrays: Sequence[Any], floats: Sequence[floa
         extended, saved = staged.with_residuals(kept.varying)
         seeded = tuple(i for i, dy in enumerate(cotangents) if _is_given(dy))
         operands = [*kept.arrays, *(cotangents[i] for i in seeded)]
-        gradients = launch(extended.pullback(saved, seeded, kept.varying), operands, floats)
+        gradients = _alike(launch(extended.pullback(saved, seeded, kept.varying), operands, floats), operands)
         found = dict(zip(kept.varying, gradients, strict=True))
-        return tuple(found.get(i) for i in range(len(arrays)))
+        return tuple(found.get(i) for i in range(len(staged.program.inputs)))
 
-    call = jax.custom_vjp(lambda *inputs: launch(staged, inputs, floats))
+    call = jax.custom_vjp(lambda *inputs: _alike(launch(staged, inputs, floats), inputs))
     call.defvjp(forward, backward, symbolic_zeros=True)
-    return [*arrays, *call(*map(_of_jax, arrays))]
+    operands = list(map(_of_jax, arrays))
+    return [*arrays, *call(*_alike(operands, operands))]
+
+
+def _alike(arrays: Sequence[Any], others: Sequence[Any]) -> list[Any]:
+    """In shard_map, `arrays` as varying over each mesh axis that one of `others` does. JAX sums their gradients."""
+    axes = frozenset().union(*map(_varying_axes, others))
+    return [jax.lax.pcast(x, tuple(new), to="varying") if (new := axes - _varying_axes(x)) else x for x in arrays]
+
+
+def _varying_axes(array: Any) -> frozenset[str]:
+    kind = jax.typeof(array)
+    return frozenset(kind.manual_axis_type.varying if hasattr(kind, "manual_axis_type") else kind.vma)  # before 0.10
 
 
 @functools.partial(jax.tree_util.register_dataclass, data_fields=["arrays"], meta_fields=["varying"])

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +13,7 @@ import torch
 
 from cudnn_cy._core import stand_ins
 from cudnn_cy._ir.graph import ancestors
+from cudnn_cy._tracing.aliases import overlap
 from cudnn_cy._tracing.recording import Recording
 from cudnn_cy._tracing.staged import Indices, Staged, restored
 from cudnn_cy.interop.torch import _dynamo, _operator
@@ -28,9 +31,9 @@ class _Call:
 
 def take_part(recording: Recording, arrays: Sequence[Any], floats: Sequence[float]) -> list[Any]:
     """What stands for each input of the call afterwards, and then its outputs."""
-    first = len(arrays) - len(recording.closed)
+    closed = _dynamo.closed_over(recording)
     device = next(x.device for x in arrays if isinstance(x, torch.Tensor))
-    tensors = [*map(_dynamo.as_tensor, arrays[:first]), *_dynamo.closed_over(recording)]
+    tensors = [closed[id(x)] if id(x) in closed else _dynamo.as_tensor(x) for x in arrays]
     for slot, x in enumerate(tensors):
         if x.device.type != DEVICE_TYPE and isinstance(arrays[slot], torch.Tensor):
             raise ValueError(
@@ -40,19 +43,34 @@ def take_part(recording: Recording, arrays: Sequence[Any], floats: Sequence[floa
     is_tracked = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
     read = {node.output for node in ancestors(staged.program.outputs)} if recording.written and is_tracked else ()
     for slot in recording.written:
+        _check_apart(recording, tensors, slot)
         if is_tracked and not tensors[slot].requires_grad and recording.input_name(slot).partition("[")[0] == "out":
             raise ValueError(f"{recording.name}: a tensor requires grad, and out= would be cut off from autograd.")
         if staged.program.inputs[slot] in read:  # the gradient may need what it held
             operands[slot] = operands[slot].clone()
+    foreign = [slot for slot, x in enumerate(arrays) if is_tracked and not isinstance(x, torch.Tensor)]
+    if foreign:  # autograd would not notice a later write to one that it keeps
+        _, saved = staged.with_residuals(tuple(i for i, x in enumerate(operands) if x.requires_grad))
+        operands = [x.clone() if slot in foreign and slot in saved else x for slot, x in enumerate(operands)]
     outputs, count = apply(staged, operands, floats), len(recording.program.outputs)
     results = [*arrays, *outputs[:count]]
     for slot, value in zip(recording.written, outputs[count:], strict=True):
-        if tensors[slot].requires_grad:
-            results[slot] = tensors[slot].copy_(value)
-        else:  # a buffer does not join the graph, but the value that is returned for it does
-            tensors[slot].copy_(value.detach())
-            results[slot] = value if value.requires_grad else results[slot]
+        x = tensors[slot]
+        with torch.set_grad_enabled(is_tracked and (value.requires_grad or not (x.is_leaf and recording.untracked))):
+            x.copy_(value)
+        results[slot] = x if x.requires_grad else results[slot]
     return results
+
+
+def _check_apart(recording: Recording, tensors: Sequence[Any], slot: int) -> None:
+    x = tensors[slot]
+    for other, y in enumerate(tensors):
+        is_late = other in recording.written or recording.read_at[other] > recording.written_at[slot]
+        if other != slot and is_late and (x is y or (not (stand_ins.of(x) or stand_ins.of(y)) and overlap(x, y))):
+            raise ValueError(
+                f"{recording.name}: {recording.input_name(slot)} and {recording.input_name(other)} share memory, and "
+                "the second is used after the first is written. Pass a copy of one."
+            )
 
 
 def apply(staged: Staged, tensors: Sequence[Any], floats: Sequence[float]) -> Any:
@@ -83,8 +101,9 @@ def _remember(ctx: Any, call: _Call, tensors: Sequence[Any], outputs: Sequence[A
 
 def _gradients(ctx: Any, needed: Sequence[bool], cotangents: Sequence[Any]) -> list[Any]:
     seeded = tuple(i for i, dy in enumerate(cotangents) if dy is not None and dy.is_floating_point())
-    varying, call = tuple(i for i, is_needed in enumerate(needed) if is_needed), ctx.call
-    found = {}
+    call, found = ctx.call, {}
+    reached = functools.reduce(operator.or_, (call.staged.sources[i] for i in seeded), 0)
+    varying = tuple(i for i, is_needed in enumerate(needed) if is_needed and reached >> i & 1)
     if seeded and varying:
         given = (cotangents[i] for i in seeded)
         operands = [*ctx.saved_tensors, *(dy if dy.layout == torch.strided else dy.to_dense() for dy in given)]
@@ -119,7 +138,9 @@ class _Transformed(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], outputs: tuple[Any, ...]) -> None:
         _remember(ctx, inputs[0], inputs[1:], outputs)
-        ctx.mark_non_differentiable(*(y for y in outputs if not y.is_floating_point()))
+        varying = sum(1 << i for i, x in enumerate(inputs[1:]) if x.requires_grad)
+        sources = inputs[0].staged.sources
+        ctx.mark_non_differentiable(*(y for y, bits in zip(outputs, sources, strict=True) if not bits & varying))
         ctx.set_materialize_grads(False)
 
     @staticmethod

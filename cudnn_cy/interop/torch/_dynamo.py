@@ -17,6 +17,9 @@ from cudnn_cy._tracing import nests
 from cudnn_cy._tracing.guards import Guards, Reading
 from cudnn_cy._tracing.reach import Reach
 from cudnn_cy._tracing.recording import Recording
+from cudnn_cy._tracing.signature import SETTINGS
+from cudnn_cy._tracing.staleness import guard_of
+from cudnn_cy._tracing.torch_origins import storage_of
 
 _serials = itertools.count()
 _views: weakref.WeakValueDictionary[str, _View] = weakref.WeakValueDictionary()  # by their token
@@ -25,7 +28,7 @@ _running: ContextVar[tuple[_View, dict[int, Any]] | None] = ContextVar("cudnn_cy
 
 
 class _View:
-    """What a function can reach. Dynamo guards the token, which changes whenever that does."""
+    """What a function can reach. Dynamo guards the token, which changes whenever that or an option does."""
 
     def __init__(self, function: Callable[[], Any]) -> None:
         self.function, self.token = function, ""
@@ -39,16 +42,28 @@ class _View:
             reach = Reach([self.function()])
             _views.pop(self.token, None)
             self.token = f"{self.function()._name} {next(_serials)}"
-            self.conditions, self.arrays = [Guards(self.token, reach.read_guards())], reach.arrays
-            self.tensors = list(map(as_tensor, reach.arrays))
+            self.conditions = [Guards(self.token, reach.read_guards())]
+            self.arrays = list(filter(_is_shared, reach.arrays))
+            self.tensors = list(map(as_tensor, self.arrays))
             _views[self.token] = self
-        return self.token, self.tensors
+        return f"{self.token}/{hash(SETTINGS.get().policy)}", self.tensors
+
+
+def _view_of(token: str) -> _View:
+    return _views[token.rpartition("/")[0]]
+
+
+def _is_shared(array: Any) -> bool:
+    """Whether a tensor can have its memory."""
+    return not isinstance(array, np.ndarray) or (array.dtype.kind in "biuf" and min(array.strides, default=0) >= 0)
 
 
 def as_tensor(array: Any) -> Any:
     if isinstance(array, torch.Tensor):
         return array
-    return torch.from_numpy(array) if isinstance(array, np.ndarray) else torch.from_dlpack(array)
+    if isinstance(array, np.ndarray):
+        return torch.from_numpy(array if _is_shared(array) else array.copy())
+    return torch.from_dlpack(array)
 
 
 def face_of(function: Any) -> Callable[..., Any]:
@@ -64,7 +79,6 @@ def face_of(function: Any) -> Callable[..., Any]:
             results = opaque(token, tensors, args, kwargs)
             return _rebuilt(_last_form(token), results)
 
-        face.body = getattr(function, "_function", None)  # type: ignore[attr-defined]
         _faces[key] = face
     return _faces[key]
 
@@ -76,7 +90,7 @@ def opaque(token: str, tensors: list[Any], args: tuple[Any, ...], kwargs: dict[s
         kinds = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
         return kinds[type(leaf)](leaf) if type(leaf) in kinds else leaf
 
-    view, (args, kwargs) = _views[token], nests.map_leaves(known, (args, kwargs))
+    view, (args, kwargs) = _view_of(token), nests.map_leaves(known, (args, kwargs))
     if stand_ins.is_recording(torch):  # the body sees real tensors where it closes over them
         with torch.utils._python_dispatch._disable_current_modes():
             view.function()._learn(args, kwargs)
@@ -102,7 +116,7 @@ def _form(nest: Any, tensors: list[Any]) -> tuple[Any, ...]:
 
 
 def _last_form(token: str) -> Any:
-    return _views[token].form
+    return _view_of(token).form
 
 
 def _rebuilt(form: Any, tensors: Any) -> Any:
@@ -116,8 +130,8 @@ def _rebuilt(form: Any, tensors: Any) -> Any:
     return items if form[0] == "list" else tuple(items)
 
 
-def closed_over(recording: Recording) -> list[Any]:
-    """The tensors that stand for its closed-over arrays. A view is taken anew, so that autograd sees it."""
+def closed_over(recording: Recording) -> dict[int, Any]:
+    """The tensors that stand for its closed-over arrays, by their ids."""
     view, given = _running.get() or (None, {})
     if view is not None and stand_ins.is_recording(torch):
         if not all(condition() for condition in recording.conditions):
@@ -129,9 +143,28 @@ def closed_over(recording: Recording) -> list[Any]:
     def found(array: Any) -> Any:
         if id(array) in given:
             return given[id(array)]
-        base = array._base if isinstance(array, torch.Tensor) else None
-        if base is not None and base.dtype == array.dtype and (id(base) in given or base.requires_grad):
-            return given.get(id(base), base).as_strided(array.shape, array.stride(), array.storage_offset())
-        return torch.tensor(array) if isinstance(array, np.ndarray) and view is not None else as_tensor(array)
+        if recording.tracks.get(id(array)):  # it is taken anew, so that autograd sees it
+            return _placed_as(array, given.get(id(array._base), array._base))
+        if view is not None:
+            return _derived(array, view, given)
+        return array.detach() if id(array) in recording.tracks else as_tensor(array)
 
-    return list(map(found, recording.closed))
+    return {id(array): found(array) for array in recording.closed}
+
+
+def _placed_as(array: Any, base: Any) -> Any:
+    return base.as_strided(array.shape, array.stride(), array.storage_offset())
+
+
+def _derived(array: Any, view: _View, given: dict[int, Any]) -> Any:
+    """Of an array that Dynamo does not pass in: an alias of one that it does, or else a constant of its graph."""
+    if isinstance(array, np.ndarray):
+        if stand_ins.is_recording(torch):
+            view.conditions.append(guard_of(array).holds)
+        return torch.tensor(array.copy())
+    with torch.utils._python_dispatch._disable_current_modes():
+        tensor = as_tensor(array)
+    for other in view.arrays:
+        if isinstance(other, torch.Tensor) and (storage_of(other), other.dtype) == (storage_of(tensor), tensor.dtype):
+            return _placed_as(tensor, given[id(other)].detach())
+    return torch.ops.aten.lift_fresh_copy.default(tensor)

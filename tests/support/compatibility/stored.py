@@ -42,6 +42,7 @@ def everything(x, recurrent):
         x.detach() * dnn.dequantize(dnn.constant(np.arange(18, dtype=np.uint8).reshape(6, 3) * 13), x[0, 0, :, :2], 4),
         dnn.grouped_mm(x.reshape(96, 6), x[0, :3], offs=dnn.constant(np.array([5, 5, 90]))),
         dnn.embedding(x.argmin(3), x[0, 0], padding_idx=1).cumsum(2).topk(2).values,
+        dnn.varlen_attn(*[x.reshape(36, 2, 8)] * 3, *[dnn.constant(np.array([0, 6, 36], np.int32))] * 2, 30, 30),
     ]
 
 
@@ -66,6 +67,7 @@ def random_graph():
         return dnn.vjp(lambda q: dnn.scaled_dot_product_attention(q, q, q, dropout_p=0.5), q)[1](1.0)[0]
 
     made.output(dnn.dropout(q), dnn.rand_like(q), (q * q)[0, 0].multinomial(3, True), *dnn.vjp(gradient, q)[1](1.0))
+    made.output(dnn.scaled_dot_product_attention(*[q.to("float8_e4m3fn")] * 3, query_scale=0.5))
     return made
 
 

@@ -56,7 +56,7 @@ CAUSAL_GROUPED_QUERY = Fault(
     _UNFUSED,
     _forward(_heads(1, 128, shared=2), is_causal=True, enable_gqa=True),
     condition=lambda x, settings: (
-        x.q.shape[2] == 1 and settings.right is not None and min(x.k.shape[1], x.v.shape[1]) < x.q.shape[1]
+        x.scores_shape[2] == 1 and settings.right is not None and min(x.k.shape[1], x.v.shape[1]) < x.q.shape[1]
     ),
 )
 EARLY_RELEASES = Fault(
