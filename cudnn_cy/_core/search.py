@@ -1,4 +1,7 @@
-"""Where copies of cuDNN, and the CUDA libraries that go with them, are installed. Nothing here loads one."""
+"""Where copies of cuDNN, and the CUDA libraries that go with them, are installed. Nothing here loads one.
+
+cuda-pathfinder does not serve: it loads what it finds, accepts an incomplete copy, and prefers CUDA 13's cuBLASLt.
+"""
 
 import ctypes
 import functools
