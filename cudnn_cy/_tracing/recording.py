@@ -42,6 +42,7 @@ class Recording:
     order: tuple[tuple[int, ...], tuple[int, ...]] | None = None
     conditions: tuple[Callable[[], bool], ...] = ()  # the function is traced again when one of them fails
     untracked: tuple[Value, ...] = ()  # PyTorch's gradients stop at these, though ours do not
+    has_buffers: bool = False  # a written tensor that needs no gradient stays out of autograd
     # By id, the views in `closed` that the function took of tensors, and whether autograd saw that.
     tracks: dict[int, bool] = field(default_factory=dict)
     viewer: Callable[[Program, Any], Any] | None = None  # see aliases.py

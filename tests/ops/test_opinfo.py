@@ -16,7 +16,9 @@ with torch.backends.__allow_nonbracketed_mutation():  # the import would forbid 
 
 NAMES = """zeros ones full arange zeros_like ones_like full_like view max min logsumexp all any tril triu roll repeat
     repeat_interleave unbind normalize pixel_shuffle pixel_unshuffle adaptive_max_pool1d adaptive_max_pool2d
-    adaptive_max_pool3d mse_loss l1_loss binary_cross_entropy binary_cross_entropy_with_logits bmm einsum""".split()  # noqa: SIM905
+    adaptive_max_pool3d mse_loss l1_loss binary_cross_entropy binary_cross_entropy_with_logits bmm einsum
+    embedding gather scatter scatter_add index_select index_add index_copy cumsum topk sort argsort
+    __getitem__""".split()  # noqa: SIM905
 INFOS = [info for info in op_db if info.name.removeprefix("nn.functional.") in NAMES]
 
 
@@ -31,6 +33,8 @@ def compare(info, name, sample):
     tensors = [x for x in nests.leaves(given) if torch.is_tensor(x)]
     if name == "einsum":  # its samples have the operands first
         given = ((*sample.args, *sample.input), keywords)
+    if name == "embedding":  # and these the table
+        given = ((*sample.args, sample.input), keywords)
     expected = nests.leaves(info.op(sample.input, *sample.args, **keywords))
     if name == "repeat_interleave":
         keywords["output_size"] = expected[0].shape[keywords.get("dim", 0)]
@@ -38,10 +42,14 @@ def compare(info, name, sample):
     def call(*xs):
         ours = dict(zip(map(id, tensors), xs, strict=True))
         args, kwargs = nests.map_leaves(lambda x: ours.get(id(x), x), given)
-        function = getattr(dnn.Tensor if name in ("view", "repeat") else dnn, name)
+        function = getattr(dnn.Tensor if name in ("view", "repeat", "__getitem__") else dnn, name)
         return nests.leaves(function(*args, **kwargs))
 
     arrays = list(map(as_array, tensors))
+    if name == "__getitem__" and any(x.dtype == torch.bool for x in tensors):
+        with pytest.raises(dnn.NotSupportedError, match="depends on its values"):
+            interpret(call, *arrays)
+        return
     assert_same(interpret(call, *arrays), expected)
     if varying := [y for y in expected if y.requires_grad]:
         cotangents = [torch.randn_like(y) if y.requires_grad else y for y in expected]

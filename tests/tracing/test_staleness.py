@@ -100,11 +100,11 @@ class Scaled(list):
 
 
 class Adder:
-    def __init__(self, term):
-        self.term = term
+    def __init__(self, times):
+        self.times = times
 
     def add(self, x):
-        return x + self.term
+        return x + x * self.times
 
 
 class Reader:
