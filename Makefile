@@ -34,7 +34,7 @@ QUICK_TESTS := tests/core tests/tracing tests/test_pickling.py tests/test_public
 FRAMEWORKS := $(abspath build/frameworks)
 FRAMEWORK_TESTS := tests/interop tests/tracing tests/ops/test_opinfo.py tests/ops/test_like_pytorch.py tests/test_generation.py
 
-.PHONY: run test test-libraries test-headers test-wheel test-newest test-frameworks wheel docs
+.PHONY: run test test-packaging test-libraries test-headers test-wheel test-newest test-frameworks wheel docs
 .PHONY: snapshot lint check generate history releases build stub older clean
 
 run: build
@@ -42,7 +42,11 @@ run: build
 	$(WITH_STUB) $(BIN)/python examples/backend_convolution.py
 
 test: build
-	$(WITH_STUB) $(WITH_OLDER) $(BIN)/pytest $(PYTEST_FLAGS)
+	$(WITH_STUB) $(WITH_OLDER) $(BIN)/pytest -m "not packaging" $(PYTEST_FLAGS)
+
+# These compile the package again, from an sdist, a git URL and other headers.
+test-packaging: build
+	$(WITH_STUB) $(BIN)/pytest -m packaging $(PYTEST_FLAGS)
 
 # This build, on the older libraries.
 test-libraries: build older

@@ -29,7 +29,8 @@ def by_pytorch(function: Callable[..., Any], values: Sequence[comparing.Numbers]
             return results, lambda dys: torch.autograd.grad(results[-1], xs, dys[-1])
 
     with torch.backends.cudnn.flags(enabled=False):
-        results = function(Names(), *(torch.tensor(x, device=device).contiguous() for x in values))
+        # A copy is row-major also along axes of 1. With other strides there, PyTorch's conv3d reads out of bounds.
+        results = function(Names(), *(torch.tensor(x.copy(), device=device) for x in values))
     return [y.detach().cpu().numpy() for y in results]
 
 
