@@ -81,9 +81,9 @@ test-newest: $(VENV)/.tools
 test-frameworks: $(VENV)/.tools
 	rm -rf $(FRAMEWORKS)
 	$(call copy-to,$(FRAMEWORKS)/source)
-	micromamba create --quiet --yes --prefix $(FRAMEWORKS)/env --override-channels --channel conda-forge python=3.13 pip \
-		"pytorch >=2.11 cpu*" torchvision timm transformers "jaxlib=*=cpu*" jax
-	$(FRAMEWORKS)/env/bin/python -m pip install --quiet setuptools Cython pytest pytest-xdist hypothesis expecttest
+	micromamba create --quiet --yes --prefix $(FRAMEWORKS)/env --override-channels --channel conda-forge python=3.12 pip \
+		"pytorch >=2.11 cpu*" torchvision timm transformers
+	$(FRAMEWORKS)/env/bin/python -m pip install --quiet setuptools Cython pytest pytest-xdist hypothesis expecttest jax
 	cd $(FRAMEWORKS)/source && CUDNN_CY_CFLAGS=-O0 ../env/bin/python setup.py --quiet build_ext --inplace
 	cd $(FRAMEWORKS)/source && PYTHONPATH=$$PWD:$$PWD/tests CUDNN_CY_ALL_MODELS=1 OMP_NUM_THREADS=1 $(WITH_STUB) $(WITH_CUDNN) \
 		../env/bin/python -m pytest $(PYTEST_FLAGS) -m "not gpu" $(FRAMEWORK_TESTS)

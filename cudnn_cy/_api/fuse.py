@@ -91,6 +91,11 @@ def _call(function: Fused, /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
+@dynamo.untraced
+def _call_method(function: Fused, instance: object, /, *args: Any, **kwargs: Any) -> Any:
+    return function.__get__(instance)(*args, **kwargs)
+
+
 class _InClass:
     """What a class holds of a fused method. It binds in Python, since Dynamo must trace that."""
 
@@ -98,9 +103,17 @@ class _InClass:
         self.fused, self.for_dynamo = fused, dynamo.PerObject(self._of_object)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        if instance is not None and dynamo.is_tracing():
-            return functools.partial(_call, self.for_dynamo.of(instance))
+        if instance is None:
+            return self.fused
+        if dynamo.is_tracing():
+            own = self.for_dynamo.of(instance)
+            return (
+                functools.partial(_call_method, self.fused, instance) if own is None else functools.partial(_call, own)
+            )
         return self.fused.__get__(instance, owner)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _InClass, (self.fused,)
 
     def _of_object(self, instance: Callable[[], Any]) -> Fused:
         function = self.fused._function

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import sys
 import weakref
@@ -47,13 +46,23 @@ class PerObject:
         self.make = make
 
     def of(self, instance: object) -> Any:
-        _prepare(id(self), id(instance))
-        return getattr(self, f"of_{id(instance)}")
+        """None if it has no weak reference, or is made by the code that is being traced."""
+        return getattr(self, f"of_{id(instance)}") if _prepare(id(self), id(instance)) else None
+
+
+def side_effects() -> Any:
+    """Dynamo's record of the objects that it has met, and of the writes that it makes only after its graph."""
+    tracer = getattr(sys.modules["torch._dynamo.symbolic_convert"].tls, "current_tx", None)
+    return tracer and tracer.output.side_effects
 
 
 def _prepare(*addresses: int) -> bool:
-    """Dynamo runs it, and does not trace it. It can pass only plain values, but it keeps both objects alive."""
-    table, instance = (ctypes.cast(address, ctypes.py_object).value for address in addresses)
+    """Dynamo runs it, and does not trace it. It can pass only plain values."""
+    effects = side_effects()
+    known = {id(x): x for x in effects.keepalive if getattr(effects.id_to_variable.get(id(x)), "source", None)}
+    table, instance = map(known.get, addresses)
+    if table is None or not hasattr(instance, "__weakref__"):
+        return False
     if (name := f"of_{id(instance)}") not in vars(table):
         setattr(table, name, table.make(weakref.ref(instance)))
         weakref.finalize(instance, delattr, table, name)

@@ -14,7 +14,7 @@ from cudnn_cy._tracing import aliases, autocast, nests
 from cudnn_cy._tracing.floats import static
 from cudnn_cy._tracing.functions import Arguments, Keywords, TracedFunction
 from cudnn_cy._tracing.recording import Recording
-from cudnn_cy._tracing.trace import Trace, Traced, active_trace, is_autograd_on, new_tensor
+from cudnn_cy._tracing.trace import Trace, Traced, active_trace, new_tensor
 
 
 class Operation(TracedFunction):
@@ -39,15 +39,14 @@ class Operation(TracedFunction):
                 out = self._destination(bound.arguments)
                 args, kwargs = bound.args, bound.kwargs
         operands: dict[Value, Traced] = {}
-        is_untracked = trace.had_autograd and not is_autograd_on()
 
         def unwrap(leaf: Any) -> Any:
             if not isinstance(leaf, Traced):
                 return leaf
             value = trace.read(leaf)
-            if is_untracked and not value.weak and value.op is not CONSTANT:
+            if trace.is_untracked and not value.weak and value.op is not CONSTANT:
                 value = RESHAPE(value, shape=value.shape)
-                trace.untracked.append(value)
+                trace.untracked[value] = None
             if operands.setdefault(value, leaf) is not leaf and not value.weak:
                 # A tensor and its clone have one value, and `update` must tell which of them is meant.
                 value = RESHAPE(value, shape=value.shape)

@@ -37,6 +37,7 @@ _IMPLICIT |= {"forward", "_forward_hooks", "_forward_pre_hooks"}
 _CONSTRUCTORS = ("__init__", "__post_init__")
 _MAPPINGS = (collections.UserDict, collections.ChainMap, types.MappingProxyType)
 _FUNCTIONS = (types.FunctionType, Dispatcher)  # which a class gives as they are
+_WRAPPERS = (staticmethod, classmethod)
 _WITHOUT_SETTINGS = {"builtins", "math", "numpy", "cudnn_cy", "logging"}
 _STATEFUL = ("torch.optim.lr_scheduler", "torch.amp", "configparser")  # their objects' methods report their state
 _TALLIES = (int, float, str, tuple, list, set, dict, collections.deque)
@@ -51,7 +52,15 @@ def _is_array(kind: type) -> bool:
     return hasattr(kind, "__dlpack__") or hasattr(kind, "__cuda_array_interface__")
 
 
-def _is_code(value: object) -> bool:
+def _is_installed(code: types.CodeType) -> bool:
+    return "site-packages" in code.co_filename
+
+
+def _is_foreign_code(value: Any) -> bool:
+    """A module, a class or a descriptor, unless that is a function of the caller's own."""
+    value = value.fget if type(value) is property else value.__func__ if type(value) in _WRAPPERS else value
+    if type(value) is types.FunctionType or hasattr(type(value), "_traced_parts"):
+        return type(value) is types.FunctionType and _is_installed(value.__code__)
     return issubclass(type(value), types.ModuleType | type) or (hasattr(type(value), "__get__") and not _is_slot(value))
 
 
@@ -80,6 +89,7 @@ class Reach:
         self._wholes: set[str] = set()
         self._namespaces: list[Any] = []
         self._dicts: list[tuple[str, dict[Any, Any]]] = []  # by name
+        self._of_tensors: set[str] = set()  # the attributes of autograd that the code reads
         self._callees: set[str] = set()
         self._classes: dict[str, list[type]] = {}  # by name, those whose constructors are yet to be followed
         self._pending = list(roots)
@@ -200,7 +210,7 @@ class Reach:
             self._pending += (Guard(Kind.CELL, cell, None, "").expected for cell in cells)
             return
         names = names_in(code)
-        if code.co_name in _PROTOCOL_METHODS and "site-packages" in code.co_filename:
+        if code.co_name in _PROTOCOL_METHODS and _is_installed(code):
             names = names._replace(globals=frozenset(), modules=frozenset(), callees=frozenset())
         self.names |= names.attributes
         self.globals |= names.globals
@@ -221,6 +231,9 @@ class Reach:
         scope |= {name: function.__globals__[name] for name in names.globals & function.__globals__.keys()}
         for name, cell in zip(code.co_freevars, cells, strict=True):
             scope[name] = self.guards[Kind.CELL, id(cell), None].expected
+        owners = [scope.get(name) for name, *path in names.paths if "grad" in path]
+        is_function = bool(owners) and all(type(each) is types.ModuleType for each in owners)  # as in cudnn_cy.grad
+        self._of_tensors |= names.attributes & {"requires_grad", *["grad"] * (not is_function)}
         for name, *path in names.paths:
             if name in scope:
                 self._setting(scope[name], tuple(path), name)
@@ -243,12 +256,12 @@ class Reach:
             self._pending += (each for each in _dict_of(value).values() if isinstance(each, dict) and each)
 
     def _named(self, members: Mapping[Any, Any]) -> list[str]:
-        """A name that the code computes freely counts for data only. Otherwise all of a package would be reached."""
+        """A name that the code computes freely may not lead into a package, or all of that would be reached."""
         found = []
         for name, member in list(members.items()):
             if isinstance(name, str) and not name.startswith("__"):
-                parts = self._fragments - {""} if _is_code(member) else self._fragments
-                if name in self._texts or any(part in name for part in parts):
+                parts = self._fragments - {""} if _is_foreign_code(member) else self._fragments
+                if self._fragments and (name in self._texts or any(part in name for part in parts)):
                     self._reads.add(name)
                     found.append(name)
             found += [name] * (name in self.names)
@@ -257,13 +270,15 @@ class Reach:
     def _attributes(self, value: Any) -> None:
         if isinstance(value, type):
             for name in self._named(vars(value)):
-                if hasattr(found := vars(value)[name], "__get__") and not isinstance(found, _FUNCTIONS):
+                found = vars(value)[name]
+                is_function = isinstance(found, _FUNCTIONS) or hasattr(type(found), "_traced_parts")
+                if hasattr(found, "__get__") and not is_function:
                     self._pending += [found] * (id(found) not in self.objects)
                 else:
                     self._guard(Kind.ATTRIBUTE, value, name, f"{value.__name__}.{name}", name)
             return
         if _is_array(type(value)) and getattr(value, "is_leaf", False) is True:
-            for name in self.names & {"grad", "requires_grad"}:
+            for name in self._of_tensors:
                 self._guard(Kind.ATTRIBUTE, value, name, name, name)
         own, classes = _dict_of(value), [each for each in type(value).__mro__ if not _is_library(each.__module__)]
         inherited = {name: found for each in reversed(classes) for name, found in vars(each).items()}

@@ -41,7 +41,8 @@ class Recording:
     # For each input and each scalar, its place among the call's arrays and floats; None if that is its own.
     order: tuple[tuple[int, ...], tuple[int, ...]] | None = None
     conditions: tuple[Callable[[], bool], ...] = ()  # the function is traced again when one of them fails
-    untracked: tuple[Value, ...] = ()  # PyTorch's gradients stop at these, though ours do not
+    # PyTorch's gradients stop at these values, though ours do not. Those of a write go on to what it replaced.
+    untracked: dict[Value, Value | None] = field(default_factory=dict)
     has_buffers: bool = False  # a written tensor that needs no gradient stays out of autograd
     # By id, the views in `closed` that the function took of tensors, and whether autograd saw that.
     tracks: dict[int, bool] = field(default_factory=dict)
@@ -53,6 +54,12 @@ class Recording:
     @property
     def written(self) -> tuple[int, ...]:
         return tuple(index for index, _ in self.program.stores)
+
+    def is_written_untracked(self, slot: int) -> bool:
+        value = dict(self.program.stores)[slot]
+        while earlier := self.untracked.get(value):
+            value = earlier
+        return value is self.program.inputs[slot]
 
     def input_name(self, index: int) -> str:
         return str(self.program.inputs[index].node.params["name"])

@@ -11,7 +11,7 @@ import operator
 import pickle
 import uuid
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from cudnn_cy._compiler.compile import Compiled
@@ -22,8 +22,9 @@ from cudnn_cy._core import dtypes, inspection, pickling
 from cudnn_cy._core.array import ArrayBase
 from cudnn_cy._ir import portable
 from cudnn_cy._ir.gradients import backward
-from cudnn_cy._ir.graph import Program, ancestors, next_serial, substitute
+from cudnn_cy._ir.graph import Node, Program, Value, ancestors, next_serial, substitute
 from cudnn_cy._ir.leaves import INPUT, input_array, literal
+from cudnn_cy._ir.pointwise import pointwise, where
 from cudnn_cy._ir.pooling import POOL
 from cudnn_cy._ir.views import DETACH
 from cudnn_cy._tracing.dispatch import Dispatcher, Ref
@@ -52,7 +53,11 @@ class Staged(Dispatcher):
             program = recording.program
             outputs = *program.outputs, *(value for _, value in program.stores)
             if recording.untracked:
-                outputs = tuple(substitute(outputs, {x: DETACH(x, shape=x.shape) for x in recording.untracked}))
+                unseen = [
+                    DETACH(y, shape=y.shape) if recording.is_written_untracked(slot) else y
+                    for slot, y in program.stores
+                ]
+                outputs = _as_pytorch_tracks((*program.outputs, *unseen), recording.untracked)
             pure = dataclasses.replace(program, outputs=outputs, stores=())
             recording.staged = Staged(recording.name, pure, recording.policy, recording.device)
         staged: Staged = recording.staged
@@ -149,6 +154,21 @@ class Staged(Dispatcher):
         self, recording: Recording, layouts: Sequence[Layout], device: int, row_major: bool, offsets: Sequence[Offset]
     ) -> Compiled:
         return recording.compile(recording.layouts(layouts), Target.local(device), row_major)
+
+
+def _as_pytorch_tracks(values: Sequence[Value], untracked: Mapping[Value, Value | None]) -> tuple[Value, ...]:
+    new: dict[Value, Value] = {}
+    for node in ancestors([*values, *filter(None, untracked.values())]):
+        inputs = tuple(new[x] for x in node.inputs)
+        # What is detached needs no copy, and keeps a write that nothing reads free of the sum below.
+        copy = Node(node.op, inputs, node.params) if inputs and node.op is not DETACH else node
+        new.update(zip(node.outputs, copy.outputs, strict=True))
+        if (y := node.outputs[0]) in untracked:
+            new[y] = DETACH(y, shape=y.shape)
+            if (old := untracked[y]) and dtypes.is_floating(old.dtype):
+                zero = new[old] - DETACH(old, shape=old.shape)  # with a gradient of 1
+                new[y] += where(pointwise("eq", zero, 0), zero, 0)
+    return tuple(new[y] for y in values)
 
 
 @functools.lru_cache(maxsize=1024)

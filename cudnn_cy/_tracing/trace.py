@@ -122,8 +122,8 @@ class Trace:
         self.snapshotted: set[int] = set()  # the ids of the arrays that the function made constants of
         self.has_numpy_scalars = False  # among the operands; the function may have read them from an array
         self.has_tensors = False  # of PyTorch among the arguments; its autocast then applies
-        self.had_autograd = is_autograd_on()
-        self.untracked: list[Value] = []  # updated buffers, and the operands in a torch.no_grad() block
+        self._had_autograd = _is_autograd_on()
+        self.untracked: dict[Value, Value | None] = {}  # see Recording
         self.tracks: dict[int, bool] = {}  # see Recording
         self.effects: list[Value] = []
         self.any_layout: list[Traced] = []
@@ -146,6 +146,11 @@ class Trace:
     @property
     def closed_arrays(self) -> list[Any]:
         return [array for array, _ in self._closed.values()]
+
+    @property
+    def is_untracked(self) -> bool:
+        """Whether the function is in a torch.no_grad() block of its own."""
+        return self._had_autograd and not _is_autograd_on()
 
     def begin_operation(self) -> None:
         self.clock += 1
@@ -213,7 +218,7 @@ class Trace:
         (tensor if base is None else base)._read_at = self.clock
         return tensor.value
 
-    def write(self, tensor: Traced, value: Value, what: str) -> None:
+    def write(self, tensor: Traced, value: Value, what: str, is_untracked: bool = False) -> None:
         if value.weak:
             value = cast(value, tensor.value.dtype)
         if value.shape != tensor.shape:
@@ -231,6 +236,9 @@ class Trace:
                     "through a view. Take the view outside the function, and pass it in."
                 )
             base._stale, tensor._base = True, None
+        if is_untracked or self.is_untracked:
+            value = RESHAPE(value, shape=value.shape)
+            self.untracked[value] = tensor.value
         tensor.value = value
         tensor._version += 1
         tensor._written_at = min(tensor._written_at, self.clock)
@@ -306,7 +314,7 @@ class Trace:
             read_at=tuple(tensor._read_at for tensor in self._tensors),
             written_at=tuple(tensor._written_at for tensor in self._tensors),
             conditions=tuple(self.conditions),
-            untracked=tuple(self.untracked),
+            untracked=self.untracked,
             tracks=self.tracks,
         )
 
@@ -341,7 +349,7 @@ def plain_number(leaf: Any) -> Any:
     return leaf.item() if isinstance(leaf, np.integer | np.bool_) else leaf
 
 
-def is_autograd_on() -> bool:
+def _is_autograd_on() -> bool:
     return bool(getattr(sys.modules.get("torch"), "is_grad_enabled", bool)())
 
 
@@ -386,8 +394,7 @@ def update(old_value: Value, new_value: Value) -> None:
     trace = active_trace()
     if trace is None or old_value not in trace.operands or old_value.weak:
         raise TypeError("Only an array that was passed to the operation can be updated.")
-    trace.untracked.append(RESHAPE(new_value, shape=new_value.shape))
-    trace.write(trace.operands[old_value], trace.untracked[-1], f"{trace.name}: an array that is updated")
+    trace.write(trace.operands[old_value], new_value, f"{trace.name}: an array that is updated", is_untracked=True)
 
 
 def _misplaced(trace: Trace) -> str:

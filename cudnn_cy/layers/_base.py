@@ -49,6 +49,7 @@ class _Scope(NamedTuple):
 
 _scope = ContextVar("cudnn_cy.layers", default=_Scope())  # noqa: B039 (it is never modified)
 _for_dynamo = dynamo.PerObject(lambda layer: fuse(lambda *args, **kwargs: layer()(*args, **kwargs)))
+_call_untraced = dynamo.untraced(lambda layer, /, *args, **kwargs: layer(*args, **kwargs))
 
 
 class Layer:
@@ -286,7 +287,8 @@ class Layer:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Runs the layer, or adds it to the graph that is being traced. It also takes `out=`."""
         if dynamo.is_tracing():
-            return _for_dynamo.of(self)(*args, **kwargs)
+            own = _for_dynamo.of(self)
+            return _call_untraced(self, *args, **kwargs) if own is None else own(*args, **kwargs)
         out = kwargs.pop("out", None)
         trace = _trace_of((args, kwargs))
         if trace is not None:

@@ -328,3 +328,59 @@ def test_what_the_gradient_needs_is_safe_from_later_writes(make):
     y = layer(x)
     layer.load_state_dict({"weight": 5 * np.eye(4)})
     assert_same(y, x * 1, [x])
+
+
+def test_a_write_under_no_grad_keeps_the_tensor_s_gradient(make):
+    def function(x, w):
+        y = x * 2
+        with torch.no_grad():
+            w *= 0.5
+            y += w
+        return y * x * w
+
+    x, w = make((3,), (3,))
+    twin = w.detach().clone().requires_grad_()
+    ours, theirs = dnn.fuse(function)(x, w), function(x, twin)
+    torch.testing.assert_close([ours, w], [theirs, twin])
+    torch.testing.assert_close(torch.autograd.grad(ours.sum(), [x, w]), torch.autograd.grad(theirs.sum(), [x, twin]))
+
+
+def test_what_compiled_code_writes_is_read(make):
+    x, w, b, other = make((3, 4), (5, 4), (5,), (5, 4))
+    net, table, gain = FusedForward(w, b), {"gain": 1}, 1
+    closure = dnn.fuse(lambda x: x * table["gain"] * gain)
+
+    def swapping(x, w):
+        return torch.func.functional_call(net, {"w": w}, (x,))
+
+    def setting(x, w):
+        net.gain = 7
+        return net(x)
+
+    def in_a_dict(x, w):
+        table["gain"] = w.sum()
+        return closure(x)
+
+    def in_a_cell(x, w):
+        nonlocal gain
+        gain = 3
+        return closure(x)
+
+    for function in (swapping, setting, in_a_dict, in_a_cell):
+        table["gain"] = 1
+        ours = torch.compile(function, backend="aot_eager")(x, other)
+        assert_same(ours, function(x, other), [x, other][: 1 + (function in (swapping, in_a_dict))])
+
+
+class Moody(torch.nn.Module):
+    @dnn.fuse
+    def forward(self, x):
+        return x * (2 if self.training else 3)
+
+
+def test_switching_modes_compiles_each_once(make):
+    (x,), net = make((3,)), Moody()
+    compiled = torch.compile(net, backend="aot_eager", fullgraph=True)
+    for is_training in [True, False] * 6:
+        net.train(is_training)
+        assert_same(compiled(x), x * (2 if is_training else 3), [x])

@@ -331,6 +331,24 @@ def test_the_configuration_of_a_large_package_is_guarded_quickly():
     assert [call(), call(), setattr(config, "rms_norm_eps", 1.0), call()] == [1, 1, None, 2]
 
 
+def test_a_replaced_method_and_a_computed_name_are_followed():
+    class Chooser:
+        kind = "FIRST"
+
+        @dnn.fuse
+        def inner(self, x):
+            return x
+
+        def first(self, x):
+            return self.inner(x) * settings.scale
+
+    chooser, settings = Chooser(), Model()
+    call = counted(lambda x: getattr(chooser, chooser.kind.lower())(x))
+    settled = max(call(), call())
+    assert [call(), setattr(settings, "scale", 9), call()] == [settled, None, settled + 1]
+    assert [setattr(Chooser, "inner", dnn.fuse(lambda self, x: -x)), call()] == [None, settled + 2]
+
+
 def test_pytorch_s_switches_are_guarded(monkeypatch):
     torch = pytest.importorskip("torch")
     call = counted(lambda x: x * torch.is_grad_enabled() + torch.backends.cudnn.benchmark)

@@ -56,9 +56,8 @@ def take_part(recording: Recording, arrays: Sequence[Any], floats: Sequence[floa
     results = [*arrays, *outputs[:count]]
     for slot, value in zip(recording.written, outputs[count:], strict=True):
         x = tensors[slot]
-        is_unseen = recording.untracked and x.is_leaf and not value.requires_grad
         is_buffer = not x.requires_grad and (recording.has_buffers or not isinstance(arrays[slot], torch.Tensor))
-        with torch.set_grad_enabled(is_tracked and not (is_unseen or is_buffer)):
+        with torch.set_grad_enabled(is_tracked and not (is_buffer or recording.is_written_untracked(slot))):
             x.copy_(value)
         results[slot] = x if x.requires_grad else value if value.requires_grad else results[slot]
     return results

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from cudnn_cy._core import stand_ins
-from cudnn_cy._tracing import nests
+from cudnn_cy._tracing import dynamo, nests
 from cudnn_cy._tracing.guards import Guards, Reading
 from cudnn_cy._tracing.reach import Reach
 from cudnn_cy._tracing.recording import Recording
@@ -21,6 +21,7 @@ from cudnn_cy._tracing.signature import SETTINGS
 from cudnn_cy._tracing.staleness import guard_of
 from cudnn_cy._tracing.torch_origins import storage_of
 
+MOST_STATES = 4  # of one function, such as training and evaluating
 _serials = itertools.count()
 _views: weakref.WeakValueDictionary[str, _View] = weakref.WeakValueDictionary()  # by their token
 _faces: dict[int, Callable[..., Any]] = {}
@@ -28,25 +29,43 @@ _running: ContextVar[tuple[_View, dict[int, Any]] | None] = ContextVar("cudnn_cy
 
 
 class _View:
-    """What a function can reach. Dynamo guards the token, which changes whenever that or an option does."""
+    """What a function can reach, in one state. Dynamo guards the token, and so compiles once for each."""
 
     def __init__(self, function: Callable[[], Any]) -> None:
-        self.function, self.token = function, ""
-        self.conditions: list[Callable[[], bool]] = []
+        reach = Reach([function()])
+        guards = reach.read_guards()
+        self.function, self.token = function, f"{function()._name} {next(_serials)}"
+        self.conditions: list[Callable[[], bool]] = [Guards(self.token, guards)]
         self.form: tuple[Any, ...] = ()  # of the last results
-        self.arrays: list[Any] = []
-        self.tensors: list[Any] = []
+        self.arrays = list(filter(_is_shared, reach.arrays))
+        self.tensors = list(map(as_tensor, self.arrays))
+        self.holders = {*reach.objects, *(id(guard.holder) for guard in guards)}
+        self.names = reach.names | reach.globals | {guard.key or guard.label for guard in guards}
+        _views[self.token] = self
 
-    def current(self) -> tuple[str, list[Any]]:
-        if not self.token or not all(condition() for condition in self.conditions):
-            reach = Reach([self.function()])
-            _views.pop(self.token, None)
-            self.token = f"{self.function()._name} {next(_serials)}"
-            self.conditions = [Guards(self.token, reach.read_guards())]
-            self.arrays = list(filter(_is_shared, reach.arrays))
-            self.tensors = list(map(as_tensor, self.arrays))
-            _views[self.token] = self
-        return f"{self.token}/{hash(SETTINGS.get().policy)}", self.tensors
+    def is_being_changed(self) -> bool:
+        """Whether the traced code has written to what it reaches."""
+        if not (effects := dynamo.side_effects()):
+            return False
+        for variable, written in effects.store_attr_mutations.items():
+            names = {*written, getattr(variable, "local_name", "")}  # the second is a cell's
+            if variable.source is not None and names & self.names:
+                return True
+
+        def is_changed(variable: Any) -> bool:
+            if variable in effects.store_attr_mutations:
+                return "cell_contents" in effects.store_attr_mutations[variable]
+            is_swapped = variable in effects.ignore_mutation_on_these_variables  # by torch.func.functional_call
+            return is_swapped or bool(variable.mutation_type and effects.is_modified(variable))
+
+        return any(is_changed(effects.id_to_variable[key]) for key in self.holders & effects.id_to_variable.keys())
+
+
+def _current(function: Callable[[], Any], views: collections.deque[_View]) -> tuple[str, list[Any]]:
+    view = next((each for each in views if all(condition() for condition in each.conditions)), None)
+    if view is None:
+        views.appendleft(view := _View(function))
+    return f"{view.token}/{hash(SETTINGS.get().policy)}", view.tensors
 
 
 def _view_of(token: str) -> _View:
@@ -71,8 +90,8 @@ def face_of(function: Any) -> Callable[..., Any]:
     if (key := id(function)) not in _faces:
         torch._dynamo.allow_in_graph(opaque)
         torch._dynamo.assume_constant_result(_last_form)
-        view = _View(weakref.ref(function, lambda _: _faces.pop(key)))
-        state = Reading(torch._dynamo.disable(view.current))
+        held, views = weakref.ref(function, lambda _: _faces.pop(key)), collections.deque[_View](maxlen=MOST_STATES)
+        state = Reading(torch._dynamo.disable(lambda: _current(held, views)))
 
         def face(*args: Any, **kwargs: Any) -> Any:
             token, tensors = state.value
@@ -91,6 +110,13 @@ def opaque(token: str, tensors: list[Any], args: tuple[Any, ...], kwargs: dict[s
         return kinds[type(leaf)](leaf) if type(leaf) in kinds else leaf
 
     view, (args, kwargs) = _view_of(token), nests.map_leaves(known, (args, kwargs))
+    if view.is_being_changed():
+        torch._dynamo.exc.unimplemented(
+            gb_type="A fused function reads what the compiled code has written",
+            context=token,
+            explanation="Dynamo makes such a write only after its graph, so the function would read the old value.",
+            hints=["Pass the value to the function as an argument."],
+        )
     if stand_ins.is_recording(torch):  # the body sees real tensors where it closes over them
         with torch.utils._python_dispatch._disable_current_modes():
             view.function()._learn(args, kwargs)
