@@ -157,10 +157,11 @@ class Staged(Dispatcher):
 
 
 def _as_pytorch_tracks(values: Sequence[Value], untracked: Mapping[Value, Value | None]) -> tuple[Value, ...]:
+    """The same values, with the gradients that `Recording.untracked` describes."""
     new: dict[Value, Value] = {}
     for node in ancestors([*values, *filter(None, untracked.values())]):
         inputs = tuple(new[x] for x in node.inputs)
-        # What is detached needs no copy, and keeps a write that nothing reads free of the sum below.
+        # No gradient goes behind a DETACH, so it keeps its operand, and a stored value skips the sum below.
         copy = Node(node.op, inputs, node.params) if inputs and node.op is not DETACH else node
         new.update(zip(node.outputs, copy.outputs, strict=True))
         if (y := node.outputs[0]) in untracked:
