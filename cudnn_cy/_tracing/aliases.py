@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -55,6 +55,17 @@ def overlap(one: Any, other: Any) -> bool:
     """Whether the spans of memory from their first to their last elements meet."""
     a, b = _span(one), _span(other)
     return max(a.start, b.start) < min(a.stop, b.stop)
+
+
+def overlapping(arrays: Mapping[int, Any]) -> Iterator[tuple[int, int]]:
+    """The keys of each two that `overlap`, in both orders. It reads each array once."""
+    spans = {key: span for key, array in arrays.items() if (span := _span(array))}
+    unfinished: list[int] = []
+    for key in sorted(spans, key=lambda key: spans[key].start):
+        unfinished = [other for other in unfinished if spans[other].stop > spans[key].start]
+        for other in unfinished:
+            yield from ((key, other), (other, key))
+        unfinished.append(key)
 
 
 def _span(array: Any) -> range:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 from typing import Any
 
 from cudnn_cy._compiler.policy import Policy
 from cudnn_cy._core import pickling
 from cudnn_cy._ir import portable
-from cudnn_cy._tracing.aliases import overlap
+from cudnn_cy._tracing.aliases import overlapping
 from cudnn_cy._tracing.dispatch import Ref
 from cudnn_cy._tracing.recording import Recording
 
@@ -47,9 +46,8 @@ def restore(description: pickling.Plain) -> Recording:
 
 def _check_apart(recording: Recording, slots: tuple[int, ...]) -> None:
     """The copies of two arrays do not share memory, so a write to one would no longer reach the other."""
-    arrays = dict(zip(slots, recording.closed, strict=True))
-    for written, other in itertools.product(arrays.keys() & recording.written, arrays):
-        if written != other and overlap(arrays[written], arrays[other]):
+    for written, other in sorted(overlapping(dict(zip(slots, recording.closed, strict=True)))):
+        if written in recording.written:
             names = f"{recording.input_name(written)} and {recording.input_name(other)}"
             raise ValueError(f"{recording.name}: it cannot be pickled, because {names} may share memory.")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import threading
 from collections.abc import Callable, Sequence
@@ -55,11 +56,16 @@ class Recording:
     def written(self) -> tuple[int, ...]:
         return tuple(index for index, _ in self.program.stores)
 
-    def is_written_untracked(self, slot: int) -> bool:
-        value = dict(self.program.stores)[slot]
-        while earlier := self.untracked.get(value):
-            value = earlier
-        return value is self.program.inputs[slot]
+    @functools.cached_property
+    def written_untracked(self) -> set[int]:
+        """The inputs whose every write is untracked."""
+
+        def earliest(value: Value) -> Value:
+            while earlier := self.untracked.get(value):
+                value = earlier
+            return value
+
+        return {slot for slot, value in self.program.stores if earliest(value) is self.program.inputs[slot]}
 
     def input_name(self, index: int) -> str:
         return str(self.program.inputs[index].node.params["name"])

@@ -54,8 +54,7 @@ class Staged(Dispatcher):
             outputs = *program.outputs, *(value for _, value in program.stores)
             if recording.untracked:
                 unseen = [
-                    DETACH(y, shape=y.shape) if recording.is_written_untracked(slot) else y
-                    for slot, y in program.stores
+                    DETACH(y, shape=y.shape) if slot in recording.written_untracked else y for slot, y in program.stores
                 ]
                 outputs = _as_pytorch_tracks((*program.outputs, *unseen), recording.untracked)
             pure = dataclasses.replace(program, outputs=outputs, stores=())
@@ -66,6 +65,11 @@ class Staged(Dispatcher):
     @functools.cached_property
     def is_random(self) -> bool:
         return any(node.op.effect for node in ancestors(self.program.outputs))
+
+    @functools.cached_property
+    def read_inputs(self) -> set[int]:
+        read = {node.output for node in ancestors(self.program.outputs)}
+        return {slot for slot, x in enumerate(self.program.inputs) if x in read}
 
     @functools.cached_property
     def sources(self) -> list[int]:

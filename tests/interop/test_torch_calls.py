@@ -384,3 +384,16 @@ def test_switching_modes_compiles_each_once(make):
     for is_training in [True, False] * 6:
         net.train(is_training)
         assert_same(compiled(x), x * (2 if is_training else 3), [x])
+
+
+def test_a_written_tensor_may_not_be_read_through_another(make):
+    @dnn.fuse
+    def function(a, b):
+        a += 1
+        return b * 2
+
+    y = make((6,))[0] * 1
+    for a, b in ((y, y), (y[:4], y[2:]), (y[2:], y[:4]), (y[2:3], y)):
+        with pytest.raises(ValueError, match="a and b share memory"):
+            function(a, b)
+    torch.testing.assert_close(function(y[:3], y[3:]), y[3:] * 2)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -12,8 +13,7 @@ from typing import Any
 import torch
 
 from cudnn_cy._core import stand_ins
-from cudnn_cy._ir.graph import ancestors
-from cudnn_cy._tracing.aliases import overlap
+from cudnn_cy._tracing.aliases import overlapping
 from cudnn_cy._tracing.recording import Recording
 from cudnn_cy._tracing.staged import Indices, Staged, restored
 from cudnn_cy.interop.torch import _dynamo, _operator
@@ -41,12 +41,12 @@ def take_part(recording: Recording, arrays: Sequence[Any], floats: Sequence[floa
             )
     staged, operands = Staged.of(recording), [x.to(device) if x.device.type == "cpu" else x for x in tensors]
     is_tracked = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-    read = {node.output for node in ancestors(staged.program.outputs)} if recording.written and is_tracked else ()
+    if recording.written:
+        _check_apart(recording, tensors)
     for slot in recording.written:
-        _check_apart(recording, tensors, slot)
         if is_tracked and not tensors[slot].requires_grad and recording.input_name(slot).partition("[")[0] == "out":
             raise ValueError(f"{recording.name}: a tensor requires grad, and out= would be cut off from autograd.")
-        if staged.program.inputs[slot] in read:  # the gradient may need what it held
+        if is_tracked and slot in staged.read_inputs:  # the gradient may need what it held
             operands[slot] = operands[slot].clone()
     foreign = [slot for slot, x in enumerate(arrays) if is_tracked and not isinstance(x, torch.Tensor)]
     if foreign:  # autograd would not notice a later write to one that it keeps
@@ -57,17 +57,21 @@ def take_part(recording: Recording, arrays: Sequence[Any], floats: Sequence[floa
     for slot, value in zip(recording.written, outputs[count:], strict=True):
         x = tensors[slot]
         is_buffer = not x.requires_grad and (recording.has_buffers or not isinstance(arrays[slot], torch.Tensor))
-        with torch.set_grad_enabled(is_tracked and not (is_buffer or recording.is_written_untracked(slot))):
+        with torch.set_grad_enabled(is_tracked and not (is_buffer or slot in recording.written_untracked)):
             x.copy_(value)
         results[slot] = x if x.requires_grad else value if value.requires_grad else results[slot]
     return results
 
 
-def _check_apart(recording: Recording, tensors: Sequence[Any], slot: int) -> None:
-    x = tensors[slot]
-    for other, y in enumerate(tensors):
-        is_late = other in recording.written or recording.read_at[other] > recording.written_at[slot]
-        if other != slot and is_late and (x is y or (not (stand_ins.of(x) or stand_ins.of(y)) and overlap(x, y))):
+def _check_apart(recording: Recording, tensors: Sequence[Any]) -> None:
+    """A stand-in has no memory, so it is shared only if it is given twice."""
+    written, slots = set(recording.written), collections.defaultdict(list)
+    for slot, x in enumerate(tensors):
+        slots[id(x)].append(slot)
+    pairs = {pair for same in slots.values() for pair in itertools.permutations(same, 2)}
+    pairs.update(overlapping({slot: x for slot, x in enumerate(tensors) if not stand_ins.of(x)}))
+    for slot, other in sorted(pairs):
+        if slot in written and (other in written or recording.read_at[other] > recording.written_at[slot]):
             raise ValueError(
                 f"{recording.name}: {recording.input_name(slot)} and {recording.input_name(other)} share memory, and "
                 "the second is used after the first is written. Pass a copy of one."
