@@ -20,6 +20,7 @@ class Epilogue(NamedTuple):
     bias: Value | None = None
     activation: str | None = None
     obstacle: Exception | None = None  # why a longer one was refused
+    is_repaired: bool = False  # kernels/repair.py follows the product, which is then alone
 
     @property
     def result(self) -> Value:

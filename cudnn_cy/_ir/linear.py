@@ -30,8 +30,9 @@ def _product_shape(a: Value, b: Value, dtype: str) -> list[tuple[Shape, str]]:
 
 
 # x is (N, C, *spatial), w is (K, C / groups, *spatial) and y is (N, K, *spatial), with 1 to 3 spatial axes.
-CONV = Primitive("conv", lambda x, w, geometry, dtype: [(geometry.output_shape(x.shape, w.shape), dtype)])
-CONV_DATA = Primitive("conv_backward_data", lambda dy, w, geometry, shape, dtype: [(shape, dtype)])
+# Only the compiler gives a `packing`: how many of the caller's groups begin each group, and their inputs and outputs.
+CONV = Primitive("conv", lambda x, w, geometry, dtype, packing=None: [(geometry.output_shape(x.shape, w.shape), dtype)])
+CONV_DATA = Primitive("conv_backward_data", lambda dy, w, geometry, shape, dtype, packing=None: [(shape, dtype)])
 CONV_FILTER = Primitive("conv_backward_filter", lambda x, dy, geometry, shape, dtype: [(shape, dtype)])
 CONVOLUTIONS = (CONV, CONV_DATA, CONV_FILTER)
 MATMUL = Primitive("matmul", _product_shape)

@@ -291,8 +291,9 @@ SHOWN = {
     *("lost infinity", "lost infinity with a bias", "approximate GELU", "rough Winograd", "float16 sums"),
     *("silent TF32", "wider gradient", "loose match", "channels first", "dropped NaN", "steep leaky ReLU"),
     *("single pixels", "negative scale", "shared mask row", "huge mask", "padded keys"),
+    *("mixed groups", "zero taps"),
 }
-MISSED = {"huge mask"}
+MISSED = {"huge mask", "mixed groups", "zero taps"}
 
 
 @pytest.mark.gpu

@@ -219,12 +219,12 @@ def _(x, shape, starts, steps, fill):
 
 
 @rule("conv")
-def _(x, w, geometry, dtype):
+def _(x, w, geometry, dtype, packing=None):
     return reference.conv(x, _mirrored(w, geometry), *_window(geometry))
 
 
 @rule("conv_backward_data")
-def _(dy, w, geometry, shape, dtype):
+def _(dy, w, geometry, shape, dtype, packing=None):
     return reference.conv_backward_data(shape, _mirrored(w, geometry), dy, *_window(geometry))
 
 

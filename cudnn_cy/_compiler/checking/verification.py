@@ -17,6 +17,7 @@ from cudnn_cy._compiler.calls import Call
 from cudnn_cy._compiler.checking import unfused
 from cudnn_cy._compiler.checking.unfused import Array
 from cudnn_cy._compiler.errata import Erratum
+from cudnn_cy._compiler.kernels.repair import RepairCall
 from cudnn_cy._compiler.link import Linker
 from cudnn_cy._compiler.passes.scalars import Derive
 from cudnn_cy._compiler.places import Buffer, Place
@@ -64,8 +65,11 @@ class Verifier:
             floats = [*floats, *(self.derive(floats) if self.derive else ())]
             run = _Run(self, workshop, addresses, floats)
             last_use = {place.buffer: call for call in self.calls for place in _places(call)}
+            repairs = {call.product: call for call in self.calls if isinstance(call, RepairCall)}
             for call in self.calls:
                 run.step(call)
+                if repair := repairs.get(call):  # a second run of it changes nothing
+                    run.step(repair)
                 is_checked = call.kind != "generic" and call.nodes[0].op not in unfused.UNCHECKED
                 if is_checked and (fault := run.fault(call)):
                     raise _error(name, call, self.target, fault)

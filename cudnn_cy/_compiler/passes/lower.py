@@ -10,7 +10,7 @@ from cudnn_cy._compiler.context import Context, Refused
 from cudnn_cy._compiler.cudnn import attention, convolution, experts, matmul, recurrent, sampling
 from cudnn_cy._compiler.epilogues import Epilogue
 from cudnn_cy._compiler.kernels import calls as kernel_calls
-from cudnn_cy._compiler.kernels import handwritten, ordering, quantized
+from cudnn_cy._compiler.kernels import handwritten, ordering, quantized, repair
 from cudnn_cy._compiler.kernels.fusion import Fusion, Scatter
 from cudnn_cy._compiler.lowering import Lowering
 from cudnn_cy._compiler.passes.partition import Group, Partition
@@ -71,6 +71,8 @@ def lower(partition: Partition, places: Mapping[Value, Place], context: Context)
                 _scatter(lowering, group.scatter)
             elif group.epilogue:
                 _product(lowering, group.epilogue)
+                if group.epilogue.is_repaired:
+                    _repair(lowering, group.nodes[0])
             else:
                 _LOWERINGS[group.nodes[0].op](lowering, group.nodes[0])
         except Refused as refusal:
@@ -110,6 +112,12 @@ def _product(lowering: Lowering, epilogue: Epilogue) -> None:
     with suppress(Refused):
         return cublas.lower(lowering, epilogue)
     return on_cudnn(lowering, epilogue)
+
+
+def _repair(lowering: Lowering, node: Node) -> None:
+    product = next(call for call in reversed(lowering.calls) if call.nodes)
+    arrays = [lowering.places[x] for x in (*node.inputs, node.output)]
+    lowering.calls.append(repair.call(product, arrays, lowering.target.multiprocessors))
 
 
 def _detours(group: Group, context: Context) -> list[str]:

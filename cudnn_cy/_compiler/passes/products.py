@@ -221,6 +221,8 @@ def round_groups(node: Node, sweep: Sweep) -> Value | None:
 
     (a, b), params = node.inputs, {**node.params, "geometry": geometry._replace(groups=count)}
     wide_filters = (count * wide_outputs, wide_inputs, *kernel)
+    if each > 1 and node.op is not linear.CONV_FILTER:
+        params["packing"] = each, inputs, outputs
     if node.op is linear.CONV:
         return unpacked(node.op(packed(a, inputs, wide_inputs), diagonal(b), **params), outputs, wide_outputs)
     if node.op is linear.CONV_DATA:

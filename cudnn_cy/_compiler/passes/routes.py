@@ -11,8 +11,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from cudnn_cy._compiler import matrices, primitives
 from cudnn_cy._compiler.context import Context
 from cudnn_cy._compiler.cudnn import algorithms, compiled
+from cudnn_cy._compiler.cudnn.faults.products import MIXED_GROUPS, ZERO_TAPS
 from cudnn_cy._compiler.epilogues import Epilogue
 from cudnn_cy._compiler.passes import costs
+from cudnn_cy._compiler.passes.orders import on_tensor_cores
 from cudnn_cy._compiler.passes.sweep import Uses
 from cudnn_cy._compiler.places import Place
 from cudnn_cy._core import cublas, dtypes
@@ -71,8 +73,8 @@ class Router:
         is_forced = type(policy.engine) is int or algorithms.is_forced(node, policy)
         on_cublas = product is not None and node.inputs[0].dtype in cublas.TYPES and not is_forced
         on_cublas = on_cublas and (node.op is linear.MATMUL or costs.is_faster_as_matmul(node))
-        yield (alone := Epilogue((node,), "cublas" if on_cublas else "cudnn"))
-        if algorithms.is_forced(node, policy) or self.context.is_reference:
+        yield (alone := Epilogue((node,), "cublas" if on_cublas else "cudnn", is_repaired=self._may_spread(node)))
+        if algorithms.is_forced(node, policy) or self.context.is_reference or alone.is_repaired:
             return
         patterns = list(self._patterns(alone, chain)) if on_cublas else []
         if on_cublas and product and self._takes_relu(node, product):
@@ -85,6 +87,15 @@ class Router:
             yield from (
                 Epilogue((node, *chain[:n]), "compiled") for n in range(len([alone, *patterns][-1].nodes), count + 1)
             )
+
+    def _may_spread(self, node: Node) -> bool:
+        """Whether a NaN could reach results that do not depend on it, through zeros that we or cuDNN add."""
+        if node.op not in (linear.CONV, linear.CONV_DATA) or self.context.is_reference:
+            return False
+        if "packing" in node.params:
+            return True
+        is_rough = on_tensor_cores(node, self.context) or node.inputs[0].dtype in promotion.FLOAT8
+        return is_rough and (MIXED_GROUPS.applies(node, self.context.target) or ZERO_TAPS.applies(node))
 
     def _takes_relu(self, node: Node, product: matrices.Product) -> bool:
         """cuDNN is shown a linear layer as a convolution of one pixel."""

@@ -39,6 +39,15 @@ template <class T> T atomicAdd(T* total, T more) {
     return old;
 }
 
+inline bool __syncthreads_and(bool holds) {
+    static bool all;
+    all = true;
+    __syncthreads();
+    all &= holds;
+    __syncthreads();
+    return all;
+}
+
 inline unsigned __shfl_xor_sync(unsigned, unsigned word, int distance) {
     const unsigned own = threadIdx.y * blockDim.x + threadIdx.x;
     shuffled[own] = word;

@@ -6,16 +6,44 @@ import math
 from typing import Any
 
 from cudnn_cy._compiler.cudnn.faults.record import Fault, Operand, Reproducer
+from cudnn_cy._compiler.target import Target
+from cudnn_cy._ir.graph import Node
 
 _HOPPER: dict[str, Any] = {"cudnn": "9.19", "gpus": ("9.0",)}  # an engine's number holds only where it was seen
 _IMAGE, _FILTERS, _BIAS = Operand((2, 16, 8, 8)), Operand((16, 16, 3, 3), scale=0.1), Operand((16,))
 _PASSED_OVER = "takes the next engine"
+_REPAIRED = "computes the results that are not finite anew"
 
 
 def _filter_gradient(dtype: str, size: int, groups: int, tolerance: float, channels_last: bool = True) -> Reproducer:
     shape, how = (16, 16 // groups, size, size), {"padding": size // 2, "groups": groups}
     operands = [Operand((64, 16, 32, 32), dtype, channels_last)] * 2
     return Reproducer(lambda f, x, dy: f.conv_backward_filter(x, shape, dy, **how), operands, tolerance)
+
+
+def _spoiled(f: Any, x: Any) -> Any:
+    """With a NaN for about one element in a thousand."""
+    return f.where(x > 3.1, math.nan, x)
+
+
+def _widths(convolution: Node) -> tuple[int, int]:
+    """The input and output channels of a group."""
+    filters, channels = convolution.inputs[1].shape[:2]
+    return channels, filters // convolution.params["geometry"].groups
+
+
+def _has_narrow_groups(convolution: Node, target: Target) -> bool:
+    """Hopper's tiles hold no two groups of 16 channels. Those of other GPUs may."""
+    widths, limit = _widths(convolution), 16 if target.capability == (9, 0) else 32
+    return convolution.params["geometry"].groups > 1 and widths != (1, 1) and min(widths) < limit
+
+
+def _has_uneven_phases(convolution: Node) -> bool:
+    """Whether the elements of a data gradient are sums over different numbers of taps."""
+    geometry, kernel = convolution.params["geometry"], convolution.inputs[1].shape[2:]
+    axes = zip(kernel, geometry.stride, geometry.dilation, strict=True)
+    is_uneven = any(stride > 1 and (size % stride or dilation > 1) for size, stride, dilation in axes)
+    return convolution.name == "conv_backward_data" and is_uneven and _widths(convolution) != (1, 1)
 
 
 LOST_INFINITY = Fault(
@@ -50,6 +78,26 @@ LOST_NAN = Fault(
     ),
     **_HOPPER,
     erratum={"operations": ["conv", "matmul"], "beside": ["add", "relu"], "engines": 14},
+)
+MIXED_GROUPS = Fault(
+    "mixed groups",
+    "narrow groups share a tile of the tensor cores, so a NaN in one reaches the others",
+    _REPAIRED,
+    Reproducer(
+        lambda f, x, w: f.conv2d(_spoiled(f, x), w, padding=1, groups=16),
+        [Operand((4, 64, 14, 14)), Operand((64, 4, 3, 3), scale=0.2)],
+    ),
+    condition=_has_narrow_groups,
+)
+ZERO_TAPS = Fault(
+    "zero taps",
+    "for a data gradient with a stride it pads the filters with zeros, so a NaN reaches further than its window",
+    _REPAIRED,
+    Reproducer(
+        lambda f, w, dy: f.conv_backward_data((4, 8, 28, 28), w, _spoiled(f, dy), 2, 3),
+        [Operand((8, 8, 7, 7), scale=0.1), Operand((4, 8, 14, 14))],
+    ),
+    condition=_has_uneven_phases,
 )
 APPROXIMATE_GELU = Fault(
     "approximate GELU",

@@ -1,0 +1,97 @@
+"""The step after a convolution that multiplies by zeros which are not the caller's, and so may spread a NaN.
+
+It probes a fraction of the results. Where it finds one that is not finite, it computes all such nearby anew, from
+their own group and window alone.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cudnn_cy._compiler.calls import Call
+from cudnn_cy._compiler.kernels import handwritten
+from cudnn_cy._compiler.kernels.calls import Job, KernelCall, text_of
+from cudnn_cy._compiler.kernels.schedules import power_of_two
+from cudnn_cy._compiler.kernels.statements import TYPES
+from cudnn_cy._compiler.places import Place
+from cudnn_cy._ir import linear
+from cudnn_cy._ir.graph import Node, Shape
+
+THREADS = 256
+BLOCKS_FOR_EACH_MULTIPROCESSOR = 4
+Fields = dict[str, Shape]  # of the kernel's arguments
+
+
+@dataclass(eq=False, kw_only=True)
+class RepairCall(KernelCall):
+    product: Call
+
+    @property
+    def operations(self) -> tuple[str, ...]:
+        return ("repair",)
+
+
+def call(product: Call, places: Sequence[Place], multiprocessors: int) -> RepairCall:
+    """`places` are those of the convolution's two operands and its result."""
+    (node,), (source, filters, result) = product.nodes, places
+    if node.params["geometry"].flip:
+        kernel = filters.shape[2:]
+        filters = filters.slice((0, 0, *(n - 1 for n in kernel)), filters.shape, (1, 1, *[-1] * len(kernel)))
+    counts, offsets = _fields(node, source, filters, result)
+    batch, length, step = result.shape[0], counts["size"][0], counts["step"][0]
+    band = step * -(-batch * -(-length // step) // (BLOCKS_FOR_EACH_MULTIPROCESSOR * multiprocessors))
+    band = min(band, length)
+    probes = tuple(-(-(n - 1) // each) + 1 for n, each in zip(counts["size"][1:], counts["step"][1:], strict=True))
+    lanes = min(power_of_two(counts["groups"][0] * probes[0] * probes[1]), THREADS)
+    counts |= {"band": (band,), "bands": (-(-length // band),), "probes": probes, "lanes": (lanes,)}
+    count, code = ("unsigned", "I") if max(x.size for x in places) < 2**30 else ("unsigned long long", "Q")
+    numbers = b"".join(
+        struct.pack(f"{len(values)}{letter}", *values)
+        for fields, letter in ((offsets, "q"), (counts, code))
+        for values in fields.values()
+    )
+    body = handwritten.defined({"IS_FORWARD": int(node.op is linear.CONV)})
+    body += f"using Count = {count};\nusing Operand = {TYPES[source.dtype]};\nusing Result = {TYPES[result.dtype]};\n"
+    job = Job([source, filters, result], numbers + bytes(-len(numbers) % 8), batch * counts["bands"][0])
+    declared = _declared("long long", offsets) + _declared(count, counts)
+    plain = handwritten.call(node, "probe", body + text_of("repair.cuh"), job, THREADS, [result], declared)
+    reasons = [f"{node.name} multiplies by zeros, which could carry a NaN to results that do not depend on it"]
+    return RepairCall(**vars(plain) | {"reads": job.arrays, "nodes": (), "reasons": reasons}, product=product)
+
+
+def _fields(node: Node, source: Place, filters: Place, result: Place) -> tuple[Fields, Fields]:
+    """The unsigned and the signed ones. There are three spatial axes, and the result's longest is the first."""
+    geometry, is_forward = node.params["geometry"], node.op is linear.CONV
+    axes = sorted(range(len(result.shape) - 2), key=lambda axis: -result.shape[2 + axis])
+
+    def spatial(values: Sequence[int], other: int = 1) -> Shape:
+        return *(values[axis] for axis in axes), *[other] * (3 - len(axes))
+
+    wide = filters.shape[1], filters.shape[0] // geometry.groups
+    each, *own = node.params.get("packing") or (1, *wide)
+    way = 1 if is_forward else -1
+    windows = zip(filters.shape[2:], geometry.stride, geometry.dilation, strict=True)
+    # How many results in a row read one element of the source, at least. An engine may spoil others beside those of a
+    # data gradient with a stride, so there each is probed.
+    steps = [1 if d > 1 or (s > 1 and not is_forward) else max(k // s, 1) for k, s, d in windows]
+    counts: Fields = {"size": spatial(result.shape[2:]), "kernel": spatial(filters.shape[2:]), "step": spatial(steps)}
+    counts |= {"groups": (geometry.groups * each,), "each": (each,)}
+    for kind, widths in (("own", own), ("wide", wide)):
+        counts |= {f"{kind}_{side}": (n,) for side, n in zip(("sources", "results"), widths[::way], strict=True)}
+    offsets: Fields = {
+        "source": source.strides[:2] + spatial(source.strides[2:], 0),
+        "result": result.strides[:2] + spatial(result.strides[2:], 0),
+        "filters": filters.strides[:2][::way] + spatial(filters.strides[2:], 0),
+        "pack": (wide[1] * filters.strides[0],),
+        "extent": spatial(source.shape[2:]),
+        "stride": spatial(geometry.stride),
+        "dilation": spatial(geometry.dilation),
+        "before": spatial(geometry.before, 0),
+    }
+    return counts, offsets
+
+
+def _declared(kind: str, fields: Fields) -> str:
+    return "".join(f"{kind} {name}{f'[{len(values)}]' * (len(values) > 1)}; " for name, values in fields.items())

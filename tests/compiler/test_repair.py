@@ -1,0 +1,95 @@
+"""A NaN or an infinity reaches only the results of a convolution that depend on it."""
+
+import numpy as np
+import pytest
+from support import reference
+from support.running import array, channels_last, check, execute, normal, plan
+
+import cudnn_cy as dnn
+
+# The batch and the image, groups, the inputs and outputs of a group, the kernel, stride, padding and dilation.
+CASES = [
+    ((4, 14, 14), 16, 4, 4, (3, 3), 1, 1, 1),
+    ((2, 9, 23), 8, 8, 8, (3, 5), (1, 2), (1, 0), 1),
+    ((8, 20, 22), 32, 3, 3, (3, 3), 1, 1, 1),
+    ((3, 19, 16), 17, 10, 6, (5, 4), 2, 1, 1),
+    ((6, 17, 17), 3, 24, 24, (3, 3), 1, 2, 2),
+    ((8, 16, 16), 2, 40, 40, (1, 1), 1, 0, 1),
+    ((5, 700), 12, 12, 12, (7,), 1, 3, 1),
+    ((2, 5, 9, 7), 4, 8, 2, (2, 3, 3), (1, 2, 1), 1, 1),
+    ((4, 28, 28), 1, 4, 8, (7, 7), 2, 3, 1),
+    ((16, 14, 14), 1, 40, 40, (7, 7), 3, 0, 1),
+]
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+def spoiled(rng, shape, dtype, layout):
+    values = rng.standard_normal(shape)
+    values.flat[[0, -1, *rng.integers(values.size, size=6)]] = [np.nan, np.nan, *[np.nan, np.inf, -np.inf] * 2]
+    return array(values, dtype, channels_last(len(shape)) if layout == "channels_last" else None)
+
+
+def check_where_finite(actual, expected, dtype):
+    for values in (actual.values, expected):
+        values[np.isinf(values)] = np.nan
+    assert 0 < np.isnan(expected).mean() < 0.5
+    check(actual, expected, dtype)
+
+
+@pytest.mark.parametrize("is_forward", [True, False])
+@pytest.mark.parametrize(("dtype", "layout"), [("float16", "channels_last"), ("bfloat16", "contiguous")])
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_other_groups_and_windows_keep_their_numbers(run, rng, case, dtype, layout, is_forward):
+    (batch, *image), groups, inputs, outputs, kernel, *how = case
+    x = spoiled(rng, (batch, groups * inputs, *image), dtype, layout)
+    w = normal(rng, (groups * outputs, inputs, *kernel), dtype, layout, 0.2)
+    with np.errstate(invalid="ignore"):
+        expected = reference.conv(x.values, w.values, *how, groups)
+        if is_forward:
+            actual = run(lambda x, w: getattr(dnn, f"conv{len(image)}d")(x, w, None, *how, groups), x, w)
+        else:
+            dy = spoiled(rng, expected.shape, dtype, layout)
+            expected = reference.conv_backward_data(x.shape, w.values, dy.values, *how, groups)
+            actual = run(lambda w, dy: dnn.conv_backward_data(x.shape, w, dy, *how, groups), w, dy)
+    check_where_finite(actual, expected, dtype)
+
+
+def test_the_repair_comes_before_the_epilogue(run, rng):
+    x, w = spoiled(rng, (8, 72, 16, 16), "float16", "channels_last"), normal(rng, (72, 24, 3, 3), "float16", scale=0.1)
+    bias = normal(rng, (72,), "float16")
+    x.values[np.isinf(x.values)] = np.nan
+    expected = np.maximum(reference.conv(x.values, w.values, groups=3) + bias.values[:, None, None], 0)
+    actual = run(lambda x, w, bias: dnn.relu(dnn.conv2d(x, w, bias, groups=3)), x, w, bias)
+    check_where_finite(actual, expected, "float16")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{"allow_tf32": True}, {"allow_tf32": True, "verify": True}], ids=str)
+def test_tf32_and_verification(rng, options):
+    x, w = spoiled(rng, (4, 64, 14, 14), "float32", "channels_last"), normal(rng, (64, 4, 3, 3), "float32")
+    with dnn.options(**options):
+        actual = execute(lambda x, w: dnn.conv2d(x, w, groups=16).half(), x, w)
+    with np.errstate(invalid="ignore"):
+        check_where_finite(actual, reference.conv(x.values, w.values, groups=16), "float16")
+
+
+@pytest.mark.planning
+@pytest.mark.parametrize(
+    ("dtype", "width", "is_repaired"),
+    [("float16", 4, True), ("float16", 1, False), ("float16", 32, False), ("float32", 4, False)],
+)
+def test_only_a_convolution_that_may_spread_is_repaired(rng, dtype, width, is_repaired):
+    x, w = (normal(rng, shape, dtype, "channels_last") for shape in ((4, 64, 14, 14), (64, width, 3, 3)))
+    steps = plan(lambda x, w: dnn.conv2d(x, w, groups=64 // width), x, w).steps
+    assert [step.title for step in steps] == ["conv", *["repair"] * is_repaired]
+
+
+def test_mirrored_filters(run, rng):
+    x, w = spoiled(rng, (8, 72, 16, 16), "float16", "channels_last"), normal(rng, (72, 24, 3, 2), "float16", scale=0.1)
+    actual = run(lambda x, w: dnn.conv2d(x, w, groups=3, mode="convolution"), x, w)
+    with np.errstate(invalid="ignore"):
+        check_where_finite(actual, reference.conv(x.values, w.values[..., ::-1, ::-1], groups=3), "float16")
