@@ -375,3 +375,27 @@ def test_whole_operators_run_alone_in_a_refused_graph(on_gpu, monkeypatch):
     monkeypatch.setattr(_segment, "Graph", lambda *parts: refuse)
     model = nn.Sequential(nn.GroupNorm(1, 3), nn.MaxPool2d(2), nn.Flatten()).double()
     assert_like_eager(on_gpu, model, (randn(2, 3, 4, 4),), fallbacks=["forward_0", "backward_0"])
+
+
+NORMS = {
+    "group": lambda: nn.GroupNorm(2, 6),
+    "instance": lambda: nn.InstanceNorm2d(6),
+    "layer": lambda: nn.LayerNorm(5),
+    "rms": lambda: nn.RMSNorm(5),
+    "batch": lambda: nn.BatchNorm2d(6),
+    "bare batch": lambda: nn.BatchNorm2d(6, affine=False, track_running_stats=False),
+}
+
+
+@pytest.mark.parametrize("activation", [F.silu, F.hardswish, F.mish])
+@pytest.mark.parametrize("norm", NORMS)
+def test_the_result_of_a_norm_is_computed_again_for_an_activation_s_gradient(bench, norm, activation):
+    model = Lambda(lambda layers, x: activation(layers[0](x)), NORMS[norm]())
+    for weight in model.parameters():
+        weight.data.normal_()
+    batches = [(randn(n, 6, 4, 5).contiguous(memory_format=torch.channels_last) + 3,) for n in (2, 3)]
+    compiled = assert_like_eager(bench, model, *batches)
+    x, saved = batches[0][0].to(bench.device).requires_grad_(), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda y: saved.append(y) or y, lambda y: y):
+        compiled(x)
+    assert [y.data_ptr() for y in saved if y.numel() == x.numel()] == [x.data_ptr()]

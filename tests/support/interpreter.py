@@ -243,6 +243,7 @@ RULES.update(
     slice=lambda x, starts, shape, steps: x[_index(starts, shape, steps)],
     cat=lambda *xs, axis: np.concatenate(xs, axis),
     arrange=lambda x, order: x,
+    copy=lambda x: x,
     search=lambda x, sought: (x[..., None, :-1] <= sought[..., None]).sum(-1),
     surrogate=lambda x, stand_in: x,
     cumsum=lambda x, axis, dtype: np.cumsum(x, axis, carrier(dtype)),

@@ -57,8 +57,9 @@ def call(product: Call, places: Sequence[Place], multiprocessors: int) -> Repair
     job = Job([source, filters, result], numbers + bytes(-len(numbers) % 8), batch * counts["bands"][0])
     declared = _declared("long long", offsets) + _declared(count, counts)
     plain = handwritten.call(node, "probe", body + text_of("repair.cuh"), job, THREADS, [result], declared)
-    reasons = [f"{node.name} multiplies by zeros, which could carry a NaN to results that do not depend on it"]
-    return RepairCall(**vars(plain) | {"reads": job.arrays, "nodes": (), "reasons": reasons}, product=product)
+    plain.reads, plain.nodes = [source, filters, result], ()
+    plain.reasons.append(f"{node.name} multiplies by zeros, which could carry a NaN to other results")
+    return RepairCall(**vars(plain), product=product)
 
 
 def _fields(node: Node, source: Place, filters: Place, result: Place) -> tuple[Fields, Fields]:

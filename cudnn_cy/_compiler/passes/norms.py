@@ -39,8 +39,21 @@ def _is_by_channel(node: Node, x: Value, scale: Value, sweep: Sweep) -> bool:
     )
 
 
+def normalized(node: Node, mean: Value, inverse: Value, by_channel: bool) -> Value:
+    """The first result of a norm, from the other two."""
+    (x, scale, bias, *_), axes = node.inputs, node.params["axes"]
+    if by_channel:  # both for each channel, so that they can be loaded as vectors
+        factor = COPY(inverse * scale)
+        y = (widen(x) - COPY(broadcast_to(mean, factor.shape))) * factor
+    elif _within_channel(scale, axes) == axes:
+        y = (widen(x) - mean) * (inverse * scale)
+    else:
+        y = (widen(x) if node.name == "rms_norm" else widen(x) - mean) * inverse * scale
+    return _result(y + bias, x)
+
+
 def norm(node: Node, sweep: Sweep) -> list[Value]:
-    (x, scale, bias, *running), axes = node.inputs, node.params["axes"]
+    (x, scale, _, *running), axes = node.inputs, node.params["axes"]
     wide, inner, count = widen(x), _within_channel(scale, axes), x.size // node.outputs[1].size
     by_channel = _is_by_channel(node, x, scale, sweep)
     if node.name == "rms_norm":
@@ -52,14 +65,7 @@ def norm(node: Node, sweep: Sweep) -> list[Value]:
     else:
         mean, squares = _moments(wide, axes)
     inverse = pointwise("rsqrt", squares / count + node.params["eps"])
-    if by_channel:  # both for each channel, so that they can be loaded as vectors
-        factor = COPY(inverse * scale)
-        y = (wide - COPY(broadcast_to(mean, factor.shape))) * factor
-    elif inner == axes:
-        y = (wide - mean) * (inverse * scale)
-    else:
-        y = (wide if node.name == "rms_norm" else wide - mean) * inverse * scale
-    results = [_result(y + bias, x), mean, inverse]
+    results = [normalized(node, mean, inverse, by_channel), mean, inverse]
     if running:
         old_mean, old_variance, momentum = running
         results.append(normalization.moved(old_mean, mean, momentum))

@@ -15,6 +15,7 @@ from cudnn_cy._tracing.options import checked
 from cudnn_cy.interop.torch._assembly import assemble
 from cudnn_cy.interop.torch._numbers import move_numbers
 from cudnn_cy.interop.torch._partition import STORE, partition
+from cudnn_cy.interop.torch._recomputation import recompute_norms
 from cudnn_cy.interop.torch._translation import decompositions, value_of
 from cudnn_cy.interop.torch._wholes import kept_whole
 
@@ -74,6 +75,7 @@ class _Compiler:
 def _divide(joint: Any, *args: Any, **kwargs: Any) -> Any:
     """Into the forward and the backward graph. Numbers move first, or the second would get them as inputs."""
     move_numbers(joint.graph, DEVICE_TYPE)
+    recompute_norms(joint.graph)
     joint.recompile()
     return min_cut_rematerialization_partition(joint, *args, **kwargs)
 

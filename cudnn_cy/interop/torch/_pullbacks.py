@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from cudnn_cy._compiler.passes import norms
 from cudnn_cy._ir.attention import ATTENTION, Operands
 from cudnn_cy._ir.gradients import backward
 from cudnn_cy._ir.graph import Node, Value, ancestors, next_serial, substitute
 from cudnn_cy._ir.normalization import NORM
 from cudnn_cy._ir.pointwise import cast
-from cudnn_cy._ir.views import RESHAPE, reshape
+from cudnn_cy._ir.views import RESHAPE, full, reshape
 from cudnn_cy._tracing import nests
 from cudnn_cy._tracing.trace import new_tensor, trace_of
 
@@ -39,6 +40,18 @@ def with_statistics(function: Callable[[], Any]) -> tuple[list[Any], list[Any]]:
     serial = next_serial()
     results = nests.leaves(function())
     return results, list(map(_tensor, _statistics(results[0].value, serial)))
+
+
+def from_statistics(function: Callable[[], Any], statistics: Sequence[Any]) -> Any:
+    """The result of a norm whose statistics are known. An RMS norm has only the last."""
+    serial = next_serial()
+    result = function().value
+    known = {}
+    for node in (node for node in _since([result], serial) if node.op is NORM):
+        like, *given = node.outputs[1], *(reshape(x.value, node.outputs[1].shape) for x in statistics)
+        mean, inverse = [full(like.shape, 0, like.dtype), *(cast(x, like.dtype) for x in given)][-2:]
+        known[node.output] = norms.normalized(node, mean, inverse, by_channel=node.name == "group_norm")
+    return _tensor(_replaced([result], known, serial)[0])
 
 
 def with_draw(attend: Callable[[], Any], draw: Any) -> Any:

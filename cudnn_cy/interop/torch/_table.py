@@ -20,7 +20,7 @@ from cudnn_cy._ir.views import RESHAPE
 from cudnn_cy._ops.recurrent import recurrent
 from cudnn_cy._tracing import nests
 from cudnn_cy._tracing.staged import restored
-from cudnn_cy.interop.torch._pullbacks import pullback, with_draw, with_statistics
+from cudnn_cy.interop.torch._pullbacks import from_statistics, pullback, with_draw, with_statistics
 from cudnn_cy.interop.torch._whole_calls import statistics_of, whole_call
 
 dnn: Any = cudnn_cy
@@ -513,5 +513,10 @@ def _whole_backward(call: str, operands: Any, sizes: Any, results: Any, statisti
     return pullback(partial(_apply, call, sizes), operands, cotangents, results, statistics)
 
 
+def _normalized(call: str, operands: Any, sizes: Any, statistics: Any) -> list[Any]:
+    return [from_statistics(lambda: _apply(call, sizes, *operands), statistics)]
+
+
+_add({"cudnn_cy::normalized": _normalized})
 _add({"cudnn_cy::call cudnn_cy::random_call": lambda text, *operands: restored(text).inlined(*operands)})
 WHOLES = _add({"cudnn_cy::whole": _whole, "cudnn_cy::whole_backward": _whole_backward})

@@ -44,7 +44,9 @@ _library.define(
     "whole_backward(str call, Tensor[] operands, SymInt[] sizes, Tensor[] results, Tensor[] statistics, "
     "Tensor[] cotangents) -> Tensor[]"
 )
+_library.define("normalized(str call, Tensor[] operands, SymInt[] sizes, Tensor[] statistics) -> Tensor[]")
 _WHOLE, _BACKWARD = torch.ops.cudnn_cy.whole.default, torch.ops.cudnn_cy.whole_backward.default
+NORMALIZED = torch.ops.cudnn_cy.normalized.default  # for _recomputation.py
 
 
 def operator_of(name: str) -> Any:
@@ -80,6 +82,10 @@ def _fake_gradients(call: str, operands: Sequence[Any], *_: Any) -> list[Any]:
     return [torch.empty_like(x) for x in operands]
 
 
+def _fake_normalized(call: str, operands: Sequence[Any], sizes: Sequence[Any], _: Any) -> list[Any]:
+    return _fake_results(call, operands, sizes)[:1]
+
+
 def _kernel(target: Any, fake: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
     """Runs one operator alone, for a graph that has fallen back to PyTorch."""
     fused = fuse(RULES[_translation.name_of(target)])
@@ -94,7 +100,7 @@ def _kernel(target: Any, fake: Callable[..., list[Any]]) -> Callable[..., list[A
     return run
 
 
-for _target, _fake in ((_WHOLE, _fake_results), (_BACKWARD, _fake_gradients)):
+for _target, _fake in ((_WHOLE, _fake_results), (_BACKWARD, _fake_gradients), (NORMALIZED, _fake_normalized)):
     torch.library.register_fake(_target, _fake, lib=_library)
     _library.impl(_target, _kernel(_target, _fake), "CUDA")
 
