@@ -17,6 +17,7 @@ CASES = [
     ((8, 16, 16), 2, 40, 40, (1, 1), 1, 0, 1),
     ((5, 700), 12, 12, 12, (7,), 1, 3, 1),
     ((2, 5, 9, 7), 4, 8, 2, (2, 3, 3), (1, 2, 1), 1, 1),
+    ((1, 10, 10, 10), 2, 32, 32, (3, 3, 3), 1, 1, 1),
     ((4, 28, 28), 1, 4, 8, (7, 7), 2, 3, 1),
     ((16, 14, 14), 1, 40, 40, (7, 7), 3, 0, 1),
 ]
@@ -56,6 +57,25 @@ def test_other_groups_and_windows_keep_their_numbers(run, rng, case, dtype, layo
             expected = reference.conv_backward_data(x.shape, w.values, dy.values, *how, groups)
             actual = run(lambda w, dy: dnn.conv_backward_data(x.shape, w, dy, *how, groups), w, dy)
     check_where_finite(actual, expected, dtype)
+
+
+@pytest.mark.parametrize("mode", ["cross_correlation", "convolution"])
+@pytest.mark.parametrize(
+    "case", [((2, 14, 14), 96, 1, 1, (7, 7), 1, 0, 1), ((4, 17, 15), 3, 6, 16, (7, 6), 2, 0, 1), *CASES[3:8:2]], ids=str
+)
+def test_other_taps_of_a_filter_s_gradient_keep_their_numbers(run, rng, case, mode):
+    (batch, *image), groups, inputs, outputs, kernel, *how = case
+    x, shape = (
+        spoiled(rng, (batch, groups * inputs, *image), "float16", "channels_last"),
+        (groups * outputs, inputs, *kernel),
+    )
+    with np.errstate(invalid="ignore"):
+        dy = normal(rng, reference.conv(x.values, np.zeros(shape), *how, groups).shape, "float16", "channels_last")
+        expected = reference.conv_backward_filter(x.values, shape, dy.values, *how, groups)
+    actual = run(lambda x, dy: dnn.conv_backward_filter(x, shape, dy, *how, groups, mode=mode), x, dy)
+    check_where_finite(
+        actual, np.flip(expected, range(2, len(shape))) if mode == "convolution" else expected, "float16"
+    )
 
 
 def test_the_repair_comes_before_the_epilogue(run, rng):

@@ -394,7 +394,7 @@ def test_the_result_of_a_norm_is_computed_again_for_an_activation_s_gradient(ben
     for weight in model.parameters():
         weight.data.normal_()
     batches = [(randn(n, 6, 4, 5).contiguous(memory_format=torch.channels_last) + 3,) for n in (2, 3)]
-    compiled = assert_like_eager(bench, model, *batches)
+    compiled = assert_like_eager(bench, model, *batches, tolerance=1e-6)  # PyTorch's hardswish has a float32 sixth
     x, saved = batches[0][0].to(bench.device).requires_grad_(), []
     with torch.autograd.graph.saved_tensors_hooks(lambda y: saved.append(y) or y, lambda y: y):
         compiled(x)

@@ -3,7 +3,6 @@
 // distance, up to the first position of the next band. What another block repairs there stays spoiled in that group.
 const Count sample = block / p.bands, first = block % p.bands * p.band, end = op::minimum(first + p.band, p.size[0]);
 Result* const results = at<Result>(data[2], sample * p.result[0]);
-const auto is_finite = [](Result y) { return fabsf(widen(y)) <= 3.402823466e38f; };
 const auto result_at = [&](Count channel, const Count (&position)[3]) {
     Offset offset = channel * p.result[1];
     UNROLLED for (int axis = 0; axis < 3; axis++) offset += position[axis] * p.result[2 + axis];
@@ -18,12 +17,12 @@ ROLLED for (Count probe = threadIdx.x % p.lanes; probe < p.groups * p.probes[0] 
     const Count middle = op::minimum(pixel / p.probes[1] * p.step[1], p.size[1] - 1);
     const Count last = op::minimum(pixel % p.probes[1] * p.step[2], p.size[2] - 1);
     const Count own = threadIdx.x / p.lanes, apart = THREADS / p.lanes;
-    ROLLED for (Count row = own; row < rows; row += 4 * apart) {
-        Result found[4] = {};
-        UNROLLED for (int i = 0; i < 4; i++)
+    ROLLED for (Count row = own; row < rows; row += 8 * apart) {
+        Result found[8] = {};
+        UNROLLED for (int i = 0; i < 8; i++)
             if (const Count next = row + i * apart; next < rows)
                 found[i] = *result_at(channel, {op::minimum(first + next * p.step[0], p.size[0] - 1), middle, last});
-        UNROLLED for (int i = 0; i < 4; i++) is_clean &= is_finite(found[i]);
+        UNROLLED for (int i = 0; i < 8; i++) is_clean &= is_finite(found[i]);
     }
 }
 if (__syncthreads_and(is_clean)) return;

@@ -19,8 +19,8 @@ from cudnn_cy._compiler.places import Place
 from cudnn_cy._ir import linear
 from cudnn_cy._ir.graph import Node, Shape
 
-THREADS = 256
-BLOCKS_FOR_EACH_MULTIPROCESSOR = 4
+THREADS, FILTER_THREADS = 1024, 128
+_IS_FINITE = "const auto is_finite = [](Result y) { return fabsf(widen(y)) <= 0x1.fffffep127f; };\n"
 Fields = dict[str, Shape]  # of the kernel's arguments
 
 
@@ -35,36 +35,55 @@ class RepairCall(KernelCall):
 
 def call(product: Call, places: Sequence[Place], multiprocessors: int) -> RepairCall:
     """`places` are those of the convolution's two operands and its result."""
-    (node,), (source, filters, result) = product.nodes, places
+    (node,), written = product.nodes, places[2]
+    is_filter = node.op is linear.CONV_FILTER
+    source, filters, result = (places[0], written, places[1]) if is_filter else places
     if node.params["geometry"].flip:
         kernel = filters.shape[2:]
         filters = filters.slice((0, 0, *(n - 1 for n in kernel)), filters.shape, (1, 1, *[-1] * len(kernel)))
     counts, offsets = _fields(node, source, filters, result)
-    batch, length, step = result.shape[0], counts["size"][0], counts["step"][0]
-    band = step * -(-batch * -(-length // step) // (BLOCKS_FOR_EACH_MULTIPROCESSOR * multiprocessors))
-    band = min(band, length)
-    probes = tuple(-(-(n - 1) // each) + 1 for n, each in zip(counts["size"][1:], counts["step"][1:], strict=True))
-    lanes = min(power_of_two(counts["groups"][0] * probes[0] * probes[1]), THREADS)
-    counts |= {"band": (band,), "bands": (-(-length // band),), "probes": probes, "lanes": (lanes,)}
+    if is_filter:
+        name, schedule, threads, blocks = (
+            "repair_filters.cuh",
+            "rows",
+            FILTER_THREADS,
+            -(-written.size // FILTER_THREADS),
+        )
+    else:
+        counts |= _bands(counts, multiprocessors)
+        name, schedule, threads, blocks = "repair.cuh", "probe", THREADS, result.shape[0] * counts["bands"][0]
     count, code = ("unsigned", "I") if max(x.size for x in places) < 2**30 else ("unsigned long long", "Q")
     numbers = b"".join(
         struct.pack(f"{len(values)}{letter}", *values)
         for fields, letter in ((offsets, "q"), (counts, code))
         for values in fields.values()
     )
+    types = {"Count": count, "Operand": TYPES[source.dtype], "Result": TYPES[written.dtype]}
     body = handwritten.defined({"IS_FORWARD": int(node.op is linear.CONV)})
-    body += f"using Count = {count};\nusing Operand = {TYPES[source.dtype]};\nusing Result = {TYPES[result.dtype]};\n"
-    job = Job([source, filters, result], numbers + bytes(-len(numbers) % 8), batch * counts["bands"][0])
+    body += "".join(f"using {alias} = {kind};\n" for alias, kind in types.items()) + _IS_FINITE + text_of(name)
+    job = Job([source, filters, result], numbers + bytes(-len(numbers) % 8), blocks)
     declared = _declared("long long", offsets) + _declared(count, counts)
-    plain = handwritten.call(node, "probe", body + text_of("repair.cuh"), job, THREADS, [result], declared)
-    plain.reads, plain.nodes = [source, filters, result], ()
+    plain = handwritten.call(node, schedule, body, job, threads, [written], declared)
+    plain.reads, plain.nodes = list(places), ()
     plain.reasons.append(f"{node.name} multiplies by zeros, which could carry a NaN to other results")
     return RepairCall(**vars(plain), product=product)
 
 
+def _bands(counts: Fields, multiprocessors: int) -> Fields:
+    """About one block for each multiprocessor. Its `lanes` threads share out the probes of a row."""
+    (batch,), (groups,), (length, *others), (step, *steps) = (counts[x] for x in ("batch", "groups", "size", "step"))
+    band = min(step * -(-batch * -(-length // step) // multiprocessors), length)
+    probes = tuple(-(-(n - 1) // each) + 1 for n, each in zip(others, steps, strict=True))
+    lanes = min(power_of_two(groups * probes[0] * probes[1]), THREADS)
+    return {"band": (band,), "bands": (-(-length // band),), "probes": probes, "lanes": (lanes,)}
+
+
 def _fields(node: Node, source: Place, filters: Place, result: Place) -> tuple[Fields, Fields]:
-    """The unsigned and the signed ones. There are three spatial axes, and the result's longest is the first."""
-    geometry, is_forward = node.params["geometry"], node.op is linear.CONV
+    """The unsigned and the signed ones. There are three spatial axes, and the result's longest is the first.
+
+    A filter's gradient has those of its forward convolution.
+    """
+    geometry, is_forward = node.params["geometry"], node.op is not linear.CONV_DATA
     axes = sorted(range(len(result.shape) - 2), key=lambda axis: -result.shape[2 + axis])
 
     def spatial(values: Sequence[int], other: int = 1) -> Shape:
@@ -78,7 +97,7 @@ def _fields(node: Node, source: Place, filters: Place, result: Place) -> tuple[F
     # data gradient with a stride, so there each is probed.
     steps = [1 if d > 1 or (s > 1 and not is_forward) else max(k // s, 1) for k, s, d in windows]
     counts: Fields = {"size": spatial(result.shape[2:]), "kernel": spatial(filters.shape[2:]), "step": spatial(steps)}
-    counts |= {"groups": (geometry.groups * each,), "each": (each,)}
+    counts |= {"batch": result.shape[:1], "groups": (geometry.groups * each,), "each": (each,)}
     for kind, widths in (("own", own), ("wide", wide)):
         counts |= {f"{kind}_{side}": (n,) for side, n in zip(("sources", "results"), widths[::way], strict=True)}
     offsets: Fields = {

@@ -32,10 +32,12 @@ def _widths(convolution: Node) -> tuple[int, int]:
     return channels, filters // convolution.params["geometry"].groups
 
 
-def _has_narrow_groups(convolution: Node, target: Target) -> bool:
-    """Hopper's tiles hold no two groups of 16 channels. Those of other GPUs may."""
-    widths, limit = _widths(convolution), 16 if target.capability == (9, 0) else 32
-    return convolution.params["geometry"].groups > 1 and widths != (1, 1) and min(widths) < limit
+def _may_share_tiles(convolution: Node, target: Target) -> bool:
+    """On Hopper, groups of 16 channels or more have tiles of their own, except in three dimensions."""
+    if convolution.name == "conv_backward_filter" or convolution.params["geometry"].groups == 1:
+        return False
+    widths = _widths(convolution)
+    return widths != (1, 1) and (min(widths) < 16 or convolution.output.ndim == 5 or target.capability != (9, 0))
 
 
 def _has_uneven_phases(convolution: Node) -> bool:
@@ -54,7 +56,7 @@ LOST_INFINITY = Fault(
         lambda f, x, w: f.conv2d(x, w), [Operand((2, 4, 8, 8), value=-math.inf), Operand((16, 4, 3, 3), value=1)]
     ),
     **_HOPPER,
-    erratum={"operations": "conv", "unless": ["add", "relu"], "engines": 47, "dtypes": "float16"},
+    erratum={"operations": "conv", "unless": ["add", "relu"], "engines": 47, "dtypes": ["float16", "float32"]},
 )
 # A convolution with a bias numbers its engines apart from a lone one, and a linear layer may run as one.
 LOST_INFINITY_WITH_BIAS = Fault(
@@ -87,17 +89,49 @@ MIXED_GROUPS = Fault(
         lambda f, x, w: f.conv2d(_spoiled(f, x), w, padding=1, groups=16),
         [Operand((4, 64, 14, 14)), Operand((64, 4, 3, 3), scale=0.2)],
     ),
-    condition=_has_narrow_groups,
+    condition=_may_share_tiles,
 )
 ZERO_TAPS = Fault(
     "zero taps",
     "for a data gradient with a stride it pads the filters with zeros, so a NaN reaches further than its window",
     _REPAIRED,
     Reproducer(
-        lambda f, w, dy: f.conv_backward_data((4, 8, 28, 28), w, _spoiled(f, dy), 2, 3),
-        [Operand((8, 8, 7, 7), scale=0.1), Operand((4, 8, 14, 14))],
+        lambda f, w, dy: f.conv_backward_data((4, 4, 28, 28), w, _spoiled(f, dy), 2),
+        [Operand((8, 4, 7, 7), scale=0.1), Operand((4, 8, 11, 11))],
     ),
     condition=_has_uneven_phases,
+)
+ZERO_COTANGENTS = Fault(
+    "zero cotangents",
+    "for the gradient of grouped filters it pads the cotangent with zeros, so a NaN in the input reaches more taps",
+    _REPAIRED,
+    Reproducer(
+        lambda f, x, dy: f.conv_backward_filter(_spoiled(f, x), (96, 1, 7, 7), dy, groups=96),
+        [Operand((2, 96, 14, 14)), Operand((2, 96, 8, 8))],
+    ),
+    condition=lambda node: node.name == "conv_backward_filter" and node.params["geometry"].groups > 1,
+)
+SPREADING_TILES = Fault(
+    "spreading tiles",
+    "it spreads a NaN over a tile of results, and may turn it into an infinity",
+    _PASSED_OVER,
+    Reproducer(
+        lambda f, x, w: f.conv2d(_spoiled(f, x), w),
+        [Operand((4, 24, 17, 17), channels_last=False), Operand((24, 24, 3, 3), channels_last=False, scale=0.1)],
+    ),
+    **_HOPPER,
+    erratum={"operations": "conv", "unless": ["add", "relu"], "engines": 6},
+)
+SPREADING_GRADIENT_TILES = Fault(
+    "spreading tiles of a data gradient",
+    "it spreads a NaN over a tile of results, or loses an infinity",
+    _PASSED_OVER,
+    Reproducer(
+        lambda f, w, dy: f.conv_backward_data((4, 24, 17, 17), w, _spoiled(f, dy)),
+        [Operand(shape, "float32", channels_last=False) for shape in ((16, 24, 5, 5), (4, 16, 13, 13))],
+    ),
+    **_HOPPER,
+    erratum={"operations": "conv_backward_data", "engines": [7, 50]},
 )
 APPROXIMATE_GELU = Fault(
     "approximate GELU",
