@@ -24,7 +24,6 @@ SKIPPING = _CONVOLUTIONS | _RESAMPLING | {"ctc_loss"}
 SPREADING = SKIPPING | {"scaled_dot_product_attention"}
 # Of results that are not finite, NaN and the infinities may stand for each other.
 REORDERING = SPREADING | _NORMS | {"cross_entropy", "log_softmax"}
-_ACROSS_SAMPLES = {"conv_backward_filter", "ctc_loss"}
 _TOLERANCES = TOLERANCES | {"float8_e4m3fn": 0.07, "float8_e5m2": 0.13}
 
 
@@ -86,7 +85,10 @@ def _spoiled_samples(example, contents):
     x = example.inputs[example.name == "conv_backward_data"]
     has_batch = len(x.shape) >= max(len(other.shape) for other in example.inputs)
     others = [values for other, values in contents.items() if other is not x and other in example.inputs]
-    if example.name in _ACROSS_SAMPLES or not has_batch or not all(np.isfinite(values).all() for values in others):
+    are_others_finite = all(np.isfinite(values).all() for values in others)
+    if example.name in _CONVOLUTIONS:  # only what meets the padding
+        return not are_others_finite
+    if example.name == "ctc_loss" or not has_batch or not are_others_finite:
         return True
     return ~np.isfinite(contents[x]).all(tuple(range(1, len(x.shape))), keepdims=True)
 
