@@ -18,6 +18,7 @@ CASES = [
     ((5, 700), 12, 12, 12, (7,), 1, 3, 1),
     ((2, 5, 9, 7), 4, 8, 2, (2, 3, 3), (1, 2, 1), 1, 1),
     ((1, 10, 10, 10), 2, 32, 32, (3, 3, 3), 1, 1, 1),
+    ((1, 50), 2, 32, 32, (2,), 1, 1, 1),
     ((4, 28, 28), 1, 4, 8, (7, 7), 2, 3, 1),
     ((16, 14, 14), 1, 40, 40, (7, 7), 3, 0, 1),
 ]
@@ -61,7 +62,14 @@ def test_other_groups_and_windows_keep_their_numbers(run, rng, case, dtype, layo
 
 @pytest.mark.parametrize("mode", ["cross_correlation", "convolution"])
 @pytest.mark.parametrize(
-    "case", [((2, 14, 14), 96, 1, 1, (7, 7), 1, 0, 1), ((4, 17, 15), 3, 6, 16, (7, 6), 2, 0, 1), *CASES[3:8:2]], ids=str
+    "case",
+    [
+        ((2, 14, 14), 96, 1, 1, (7, 7), 1, 0, 1),
+        ((4, 17, 15), 3, 6, 16, (7, 6), 2, 0, 1),
+        ((1, 14, 14), 1, 256, 16, (5, 5), 1, 2, 1),
+        *CASES[3:8:2],
+    ],
+    ids=str,
 )
 def test_other_taps_of_a_filter_s_gradient_keep_their_numbers(run, rng, case, mode):
     (batch, *image), groups, inputs, outputs, kernel, *how = case
@@ -100,7 +108,7 @@ def test_tf32_and_verification(rng, options):
 @pytest.mark.planning
 @pytest.mark.parametrize(
     ("dtype", "width", "is_repaired"),
-    [("float16", 4, True), ("float16", 1, False), ("float16", 32, False), ("float32", 4, False)],
+    [("float16", 4, True), ("float16", 1, False), ("float16", 64, False), ("float32", 4, False)],
 )
 def test_only_a_convolution_that_may_spread_is_repaired(rng, dtype, width, is_repaired):
     x, w = (normal(rng, shape, dtype, "channels_last") for shape in ((4, 64, 14, 14), (64, width, 3, 3)))

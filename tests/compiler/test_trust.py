@@ -291,9 +291,9 @@ SHOWN = {
     *("lost infinity", "lost infinity with a bias", "approximate GELU", "rough Winograd", "float16 sums"),
     *("silent TF32", "wider gradient", "loose match", "channels first", "dropped NaN", "steep leaky ReLU"),
     *("single pixels", "negative scale", "shared mask row", "huge mask", "padded keys"),
-    *("mixed groups", "zero taps"),
+    *("mixed groups", "zero taps", "zero cotangents"),
 }
-MISSED = {"huge mask", "mixed groups", "zero taps"}
+MISSED = {"huge mask", "mixed groups", "zero taps", "zero cotangents"}
 
 
 @pytest.mark.gpu
@@ -304,3 +304,12 @@ def test_the_doctor_finds_the_faults_and_no_wrong_result():
     if "cuDNN 9.19." in report and "compute capability 9.0" in report:
         assert set(re.findall(r"(?m)^  (.+?)  +right; cuDNN shows it", report)) >= SHOWN
         assert set(re.findall(r"(?m)^  (.+?)  +right; .* misses it", report)) == MISSED
+
+
+@pytest.mark.planning
+@pytest.mark.since("9.14", bindings=False)
+def test_a_convolution_is_checked_with_a_few_nan():
+    (trial,) = trials_of(workload.block, PROGRAMS[workload.block])
+    x = trial.call.nodes[0].inputs[0]
+    patterns = [trust._pattern(0, x.dtype, special.get(x, trust.Data())) for special in trial._rounds()]
+    assert 1 in [np.isnan(np.frombuffer(pattern, x.dtype)).sum() for pattern in patterns]

@@ -23,11 +23,12 @@ from cudnn_cy._compiler.context import Context, Refused, Strategy
 from cudnn_cy._compiler.cudnn import descriptions, faults
 from cudnn_cy._compiler.cudnn.calls import BackendCall
 from cudnn_cy._compiler.cudnn.faults.record import experiment
+from cudnn_cy._compiler.kernels.repair import RepairCall
 from cudnn_cy._compiler.places import Buffer, Place, rounded
 from cudnn_cy._compiler.policy import Policy
 from cudnn_cy._core import dtypes, host
 from cudnn_cy._core.shapes import reach_back
-from cudnn_cy._ir import attention, leaves, modifiers, views
+from cudnn_cy._ir import attention, leaves, linear, modifiers, views
 from cudnn_cy._ir.graph import Node, Program, Value
 from cudnn_cy._runtime import exhaustion, steps
 from cudnn_cy._runtime.building import Allocation, Workshop
@@ -46,13 +47,15 @@ class Data(NamedTuple):
     shift: float = 0.0
     is_signed: bool = True
     exact: bytes = b""  # to be repeated instead
+    is_spoiled: bool = False  # the first number of each period is NaN
 
 
 def pending(calls: Sequence[Call], context: Context) -> list[Trial]:
     """A trial for each step that needs a verdict. Its own calls are to be built with the plan's."""
     backend = {call.choice: call for call in calls if isinstance(call, BackendCall)} if experiment.checks else {}
     untrusted = [call for choice, call in backend.items() if choice.built is None or choice.trusted is not choice.built]
-    return [Trial(call, context) for call in untrusted if _is_suspect(call, context)]
+    repaired = {call.product for call in calls if isinstance(call, RepairCall)}
+    return [Trial(call, context, call in repaired) for call in untrusted if _is_suspect(call, context)]
 
 
 def _is_suspect(call: BackendCall, context: Context) -> bool:
@@ -65,8 +68,8 @@ def _is_suspect(call: BackendCall, context: Context) -> bool:
 
 
 class Trial:
-    def __init__(self, call: BackendCall, context: Context) -> None:
-        self.call, self.context = call, context
+    def __init__(self, call: BackendCall, context: Context, is_repaired: bool) -> None:
+        self.call, self.context, self.is_repaired = call, context, is_repaired
         self.arrays = {value: place for value, place in call.values.items() if not place.buffer.on_host}
 
     @property
@@ -137,11 +140,15 @@ class Trial:
             yield from self._attention_rounds(first)
             return
         (x, w), depth = first.inputs, comparison.depth_of(first)
-        yield {w: Data(max(depth**-0.5, 2.0**-6 if dtypes.itemsize(w.dtype) == 1 else 2.0**-12))}
+        usual = {w: Data(max(depth**-0.5, 2.0**-6 if dtypes.itemsize(w.dtype) == 1 else 2.0**-12))}
+        yield usual
         if result.dtype.startswith("float8"):
             yield {w: Data(128)}
         is_everywhere = first.op.name == "matmul" or (first.op.name == "conv" and _covers_its_input(first))
-        if is_everywhere and dtypes.itemsize(x.dtype) > 1 and dtypes.itemsize(result.dtype) > 1:
+        has_nan = dtypes.itemsize(x.dtype) > 1 and dtypes.itemsize(result.dtype) > 1
+        if has_nan and first.op in (linear.CONV, linear.CONV_DATA) and not self.is_repaired:
+            yield usual | {x: Data(is_spoiled=True)}  # a NaN must stay within its windows
+        if has_nan and is_everywhere:
             yield {x: Data(shift=math.nan)}
             if "gelu" in self.call.operations:  # exact sums near -2.5, where the tanh approximation is 3% off
                 unit = 2.0 ** -int(math.log2(depth))
@@ -281,4 +288,5 @@ def _pattern(number: int, dtype: str, data: Data) -> bytes:
     values = rng.uniform(0.5, 1.5, PERIODS[number % len(PERIODS)])
     values *= rng.choice((-1, 1), values.size) if data.is_signed and dtype != "int64" else 1
     values = values * data.scale + data.shift if dtypes.is_floating(dtype) else np.rint(2 * values)
+    values[: data.is_spoiled] = np.nan
     return host.to_storage(values, dtype)[0].tobytes()

@@ -22,7 +22,7 @@ ROLLED for (Count probe = threadIdx.x % p.lanes; probe < p.groups * p.probes[0] 
         UNROLLED for (int i = 0; i < 8; i++)
             if (const Count next = row + i * apart; next < rows)
                 found[i] = *result_at(channel, {op::minimum(first + next * p.step[0], p.size[0] - 1), middle, last});
-        UNROLLED for (int i = 0; i < 8; i++) is_clean &= is_finite(found[i]);
+        UNROLLED for (int i = 0; i < 8; i++) is_clean &= fabsf(widen(found[i])) <= 0x1.fffffep127f;
     }
 }
 if (__syncthreads_and(is_clean)) return;
@@ -33,7 +33,7 @@ ROLLED for (Count index = threadIdx.x; index < (end - first) * p.size[1] * p.siz
     const Count pack = group / p.each, slot = group % p.each, own = slot * p.own_results + index % p.own_results;
     const Count position[3] = {first + pixel / p.size[2] / p.size[1], pixel / p.size[2] % p.size[1], pixel % p.size[2]};
     Result* const result = result_at(pack * p.wide_results + own, position);
-    if (is_finite(*result)) continue;
+    if (widen(*result) == widen(*result)) continue;
     float sum = 0;
     ROLLED for (Count tap = 0; tap < p.kernel[0] * p.kernel[1] * p.kernel[2] && sum == sum; tap++) {
         const Count taps[3] = {tap / p.kernel[2] / p.kernel[1], tap / p.kernel[2] % p.kernel[1], tap % p.kernel[2]};

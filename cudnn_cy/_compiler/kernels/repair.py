@@ -1,7 +1,7 @@
 """The step after a convolution that multiplies by zeros which are not the caller's, and so may spread a NaN.
 
-It probes a fraction of the results. Where it finds one that is not finite, it computes all such nearby anew, from
-their own group and window alone.
+It probes a fraction of the results. Where it finds one that is not finite, it computes each NaN nearby anew, from its
+own group and window alone. An infinity has met no such zero.
 """
 
 from __future__ import annotations
@@ -19,8 +19,7 @@ from cudnn_cy._compiler.places import Place
 from cudnn_cy._ir import linear
 from cudnn_cy._ir.graph import Node, Shape
 
-THREADS, FILTER_THREADS = 1024, 128
-_IS_FINITE = "const auto is_finite = [](Result y) { return fabsf(widen(y)) <= 0x1.fffffep127f; };\n"
+THREADS, FILTER_THREADS = 1024, 256
 Fields = dict[str, Shape]  # of the kernel's arguments
 
 
@@ -43,12 +42,9 @@ def call(product: Call, places: Sequence[Place], multiprocessors: int) -> Repair
         filters = filters.slice((0, 0, *(n - 1 for n in kernel)), filters.shape, (1, 1, *[-1] * len(kernel)))
     counts, offsets = _fields(node, source, filters, result)
     if is_filter:
-        name, schedule, threads, blocks = (
-            "repair_filters.cuh",
-            "rows",
-            FILTER_THREADS,
-            -(-written.size // FILTER_THREADS),
-        )
+        share = min(-(-written.size // (4 * multiprocessors)), FILTER_THREADS)
+        counts["share"] = (share,)
+        name, schedule, threads, blocks = "repair_filters.cuh", "rows", FILTER_THREADS, -(-written.size // share)
     else:
         counts |= _bands(counts, multiprocessors)
         name, schedule, threads, blocks = "repair.cuh", "probe", THREADS, result.shape[0] * counts["bands"][0]
@@ -60,7 +56,7 @@ def call(product: Call, places: Sequence[Place], multiprocessors: int) -> Repair
     )
     types = {"Count": count, "Operand": TYPES[source.dtype], "Result": TYPES[written.dtype]}
     body = handwritten.defined({"IS_FORWARD": int(node.op is linear.CONV)})
-    body += "".join(f"using {alias} = {kind};\n" for alias, kind in types.items()) + _IS_FINITE + text_of(name)
+    body += "".join(f"using {alias} = {kind};\n" for alias, kind in types.items()) + text_of(name)
     job = Job([source, filters, result], numbers + bytes(-len(numbers) % 8), blocks)
     declared = _declared("long long", offsets) + _declared(count, counts)
     plain = handwritten.call(node, schedule, body, job, threads, [written], declared)

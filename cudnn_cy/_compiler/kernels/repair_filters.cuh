@@ -1,4 +1,4 @@
-// A block probes THREADS elements of a filter's gradient, and its threads share the sum for each that is not finite.
+// A block probes p.share elements of a filter's gradient, and all its threads work on the sum for each that is NaN.
 const Count taps = p.kernel[0] * p.kernel[1] * p.kernel[2], pixels = p.size[0] * p.size[1] * p.size[2];
 const auto element = [&](Count index, Count (&tap)[3]) {
     const Count filter = index / p.wide_sources / taps, rest = index / p.wide_sources % taps;
@@ -8,13 +8,14 @@ const auto element = [&](Count index, Count (&tap)[3]) {
     return at<Result>(data[1], offset);
 };
 
-const Count first = Count(block) * THREADS, count = p.groups * p.wide_results * p.wide_sources * taps;
+const Count first = Count(block) * p.share, count = p.groups * p.wide_results * p.wide_sources * taps;
 Count tap[3];
 __shared__ bool is_clean[THREADS];
-is_clean[threadIdx.x] = first + threadIdx.x >= count || is_finite(*element(first + threadIdx.x, tap));
+const float own = threadIdx.x < p.share && first + threadIdx.x < count ? widen(*element(first + threadIdx.x, tap)) : 0;
+is_clean[threadIdx.x] = own == own;
 if (__syncthreads_and(is_clean[threadIdx.x])) return;
 
-ROLLED for (Count index = first; index < first + THREADS; index++) {
+ROLLED for (Count index = first; index < first + p.share; index++) {
     if (is_clean[index - first]) continue;
     Result* const result = element(index, tap);
     const Count filter = index / p.wide_sources / taps;

@@ -8,6 +8,8 @@ from contextlib import suppress
 from cudnn_cy._compiler import cublas, primitives
 from cudnn_cy._compiler.context import Context, Refused
 from cudnn_cy._compiler.cudnn import attention, convolution, experts, matmul, recurrent, sampling
+from cudnn_cy._compiler.cudnn.calls import BackendCall
+from cudnn_cy._compiler.cudnn.faults.products import ZERO_COTANGENTS
 from cudnn_cy._compiler.epilogues import Epilogue
 from cudnn_cy._compiler.kernels import calls as kernel_calls
 from cudnn_cy._compiler.kernels import handwritten, ordering, quantized, repair
@@ -71,8 +73,7 @@ def lower(partition: Partition, places: Mapping[Value, Place], context: Context)
                 _scatter(lowering, group.scatter)
             elif group.epilogue:
                 _product(lowering, group.epilogue)
-                if group.epilogue.is_repaired:
-                    _repair(lowering, group.nodes[0])
+                _repair(lowering, group.epilogue)
             else:
                 _LOWERINGS[group.nodes[0].op](lowering, group.nodes[0])
         except Refused as refusal:
@@ -114,10 +115,13 @@ def _product(lowering: Lowering, epilogue: Epilogue) -> None:
     return on_cudnn(lowering, epilogue)
 
 
-def _repair(lowering: Lowering, node: Node) -> None:
-    product = next(call for call in reversed(lowering.calls) if call.nodes)
-    arrays = [lowering.places[x] for x in (*node.inputs, node.output)]
-    lowering.calls.append(repair.call(product, arrays, lowering.target.multiprocessors))
+def _repair(lowering: Lowering, epilogue: Epilogue) -> None:
+    """Whether a filter's gradient needs it shows only in the engine that it has got."""
+    node, product = epilogue.nodes[0], next(call for call in reversed(lowering.calls) if call.nodes)
+    is_padded = isinstance(product, BackendCall) and ZERO_COTANGENTS.applies(product)
+    if epilogue.is_repaired or (is_padded and node.output.dtype != "float64"):
+        arrays = [lowering.places[x] for x in (*node.inputs, node.output)]
+        lowering.calls.append(repair.call(product, arrays, lowering.target.multiprocessors))
 
 
 def _detours(group: Group, context: Context) -> list[str]:

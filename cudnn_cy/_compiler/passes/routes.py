@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from cudnn_cy._compiler import matrices, primitives
 from cudnn_cy._compiler.context import Context
 from cudnn_cy._compiler.cudnn import algorithms, compiled
-from cudnn_cy._compiler.cudnn.faults.products import MIXED_GROUPS, ZERO_COTANGENTS, ZERO_TAPS
+from cudnn_cy._compiler.cudnn.faults.products import MIXED_GROUPS, ZERO_TAPS
 from cudnn_cy._compiler.epilogues import Epilogue
 from cudnn_cy._compiler.passes import costs
 from cudnn_cy._compiler.passes.orders import on_tensor_cores
@@ -73,7 +73,8 @@ class Router:
         is_forced = type(policy.engine) is int or algorithms.is_forced(node, policy)
         on_cublas = product is not None and node.inputs[0].dtype in cublas.TYPES and not is_forced
         on_cublas = on_cublas and (node.op is linear.MATMUL or costs.is_faster_as_matmul(node))
-        yield (alone := Epilogue((node,), "cublas" if on_cublas else "cudnn", is_repaired=self._may_spread(node)))
+        alone = Epilogue((node,), "cublas" if on_cublas else "cudnn", is_repaired=self._may_spread(node))
+        yield alone
         if algorithms.is_forced(node, policy) or self.context.is_reference or alone.is_repaired:
             return
         patterns = list(self._patterns(alone, chain)) if on_cublas else []
@@ -90,13 +91,11 @@ class Router:
 
     def _may_spread(self, node: Node) -> bool:
         """Whether a NaN could reach results that do not depend on it, through zeros that we or cuDNN add."""
-        if node.op is linear.MATMUL or self.context.is_reference:
+        if node.op not in (linear.CONV, linear.CONV_DATA) or self.context.is_reference:
             return False
-        if "packing" in node.params:
-            return True
         is_rough = on_tensor_cores(node, self.context) or node.inputs[0].dtype in promotion.FLOAT8
-        mixes = MIXED_GROUPS.applies(node, self.context.target)
-        return is_rough and (mixes or ZERO_TAPS.applies(node) or ZERO_COTANGENTS.applies(node))
+        adds_zeros = is_rough and (MIXED_GROUPS.applies(node) or ZERO_TAPS.applies(node))
+        return adds_zeros or "packing" in node.params
 
     def _takes_relu(self, node: Node, product: matrices.Product) -> bool:
         """cuDNN is shown a linear layer as a convolution of one pixel."""

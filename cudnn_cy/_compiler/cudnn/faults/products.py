@@ -6,13 +6,12 @@ import math
 from typing import Any
 
 from cudnn_cy._compiler.cudnn.faults.record import Fault, Operand, Reproducer
-from cudnn_cy._compiler.target import Target
 from cudnn_cy._ir.graph import Node
 
 _HOPPER: dict[str, Any] = {"cudnn": "9.19", "gpus": ("9.0",)}  # an engine's number holds only where it was seen
 _IMAGE, _FILTERS, _BIAS = Operand((2, 16, 8, 8)), Operand((16, 16, 3, 3), scale=0.1), Operand((16,))
 _PASSED_OVER = "takes the next engine"
-_REPAIRED = "computes the results that are not finite anew"
+_REPAIRED = "computes the results that are NaN anew"
 
 
 def _filter_gradient(dtype: str, size: int, groups: int, tolerance: float, channels_last: bool = True) -> Reproducer:
@@ -26,26 +25,9 @@ def _spoiled(f: Any, x: Any) -> Any:
     return f.where(x > 3.1, math.nan, x)
 
 
-def _widths(convolution: Node) -> tuple[int, int]:
-    """The input and output channels of a group."""
-    filters, channels = convolution.inputs[1].shape[:2]
-    return channels, filters // convolution.params["geometry"].groups
-
-
-def _may_share_tiles(convolution: Node, target: Target) -> bool:
-    """On Hopper, groups of 16 channels or more have tiles of their own, except in three dimensions."""
-    if convolution.name == "conv_backward_filter" or convolution.params["geometry"].groups == 1:
-        return False
-    widths = _widths(convolution)
-    return widths != (1, 1) and (min(widths) < 16 or convolution.output.ndim == 5 or target.capability != (9, 0))
-
-
-def _has_uneven_phases(convolution: Node) -> bool:
-    """Whether the elements of a data gradient are sums over different numbers of taps."""
-    geometry, kernel = convolution.params["geometry"], convolution.inputs[1].shape[2:]
-    axes = zip(kernel, geometry.stride, geometry.dilation, strict=True)
-    is_uneven = any(stride > 1 and (size % stride or dilation > 1) for size, stride, dilation in axes)
-    return convolution.name == "conv_backward_data" and is_uneven and _widths(convolution) != (1, 1)
+def _is_depthwise(convolution: Node) -> bool:
+    """Of a convolution or its data gradient. Those engines add no zeros."""
+    return convolution.inputs[1].shape[:2] == (convolution.params["geometry"].groups, 1)
 
 
 LOST_INFINITY = Fault(
@@ -83,13 +65,13 @@ LOST_NAN = Fault(
 )
 MIXED_GROUPS = Fault(
     "mixed groups",
-    "narrow groups share a tile of the tensor cores, so a NaN in one reaches the others",
+    "groups may share a tile of the tensor cores, so a NaN in one reaches the others",
     _REPAIRED,
     Reproducer(
         lambda f, x, w: f.conv2d(_spoiled(f, x), w, padding=1, groups=16),
         [Operand((4, 64, 14, 14)), Operand((64, 4, 3, 3), scale=0.2)],
     ),
-    condition=_may_share_tiles,
+    condition=lambda node: node.params["geometry"].groups > 1 and not _is_depthwise(node),
 )
 ZERO_TAPS = Fault(
     "zero taps",
@@ -99,17 +81,17 @@ ZERO_TAPS = Fault(
         lambda f, w, dy: f.conv_backward_data((4, 4, 28, 28), w, _spoiled(f, dy), 2),
         [Operand((8, 4, 7, 7), scale=0.1), Operand((4, 8, 11, 11))],
     ),
-    condition=_has_uneven_phases,
+    condition=lambda node: node.name != "conv" and max(node.params["geometry"].stride) > 1 and not _is_depthwise(node),
 )
 ZERO_COTANGENTS = Fault(
     "zero cotangents",
-    "for the gradient of grouped filters it pads the cotangent with zeros, so a NaN in the input reaches more taps",
+    "the runtime engines for a filter's gradient pad the cotangent with zeros, so a NaN in the input reaches more taps",
     _REPAIRED,
     Reproducer(
         lambda f, x, dy: f.conv_backward_filter(_spoiled(f, x), (96, 1, 7, 7), dy, groups=96),
         [Operand((2, 96, 14, 14)), Operand((2, 96, 8, 8))],
     ),
-    condition=lambda node: node.name == "conv_backward_filter" and node.params["geometry"].groups > 1,
+    condition=lambda call: call.operations == ("conv_backward_filter",) and call.is_compiled,
 )
 SPREADING_TILES = Fault(
     "spreading tiles",
@@ -117,7 +99,7 @@ SPREADING_TILES = Fault(
     _PASSED_OVER,
     Reproducer(
         lambda f, x, w: f.conv2d(_spoiled(f, x), w),
-        [Operand((4, 24, 17, 17), channels_last=False), Operand((24, 24, 3, 3), channels_last=False, scale=0.1)],
+        [Operand((1, 24, 17, 17), channels_last=False), Operand((24, 24, 3, 3), channels_last=False, scale=0.1)],
     ),
     **_HOPPER,
     erratum={"operations": "conv", "unless": ["add", "relu"], "engines": 6},
@@ -131,7 +113,7 @@ SPREADING_GRADIENT_TILES = Fault(
         [Operand(shape, "float32", channels_last=False) for shape in ((16, 24, 5, 5), (4, 16, 13, 13))],
     ),
     **_HOPPER,
-    erratum={"operations": "conv_backward_data", "engines": [7, 50]},
+    erratum={"operations": "conv_backward_data", "engines": 7},
 )
 APPROXIMATE_GELU = Fault(
     "approximate GELU",
