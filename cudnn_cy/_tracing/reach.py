@@ -83,7 +83,7 @@ class Reach:
         self.has_iterator = False  # whose position is hidden
         self._reads: set[str] = set(_IMPLICIT)
         self._name_of: dict[_Key, str] = {}
-        self._fragments: set[str] = set()
+        self.fragments: set[str] = set()  # of the names that the code computes
         self._texts: set[str] = set()
         self._items: dict[str, set[Any]] = {}
         self._wholes: set[str] = set()
@@ -137,7 +137,7 @@ class Reach:
 
     def _named_dict(self, name: str, value: dict[Any, Any]) -> None:
         """If the code only takes fixed keys of it, the others may change."""
-        if name in self._items and name not in self._wholes and not self._fragments:
+        if name in self._items and name not in self._wholes and not self.fragments:
             for key in self._items[name]:
                 self._guard(Kind.ITEM, value, key, f"{name}[{key!r}]")
         elif id(value) not in self.objects:
@@ -173,7 +173,7 @@ class Reach:
         elif kind is types.BuiltinFunctionType:
             self._pending.append(value.__self__)
         elif kind is operator.attrgetter:
-            self._fragments.add("")
+            self.fragments.add("")
         elif kind is contextvars.ContextVar:
             self._result(value, functools.partial(value.get, None), value.name)
         elif issubclass(kind, types.ModuleType | type):
@@ -214,7 +214,7 @@ class Reach:
             names = names._replace(globals=frozenset(), modules=frozenset(), callees=frozenset())
         self.names |= names.attributes
         self.globals |= names.globals
-        self._fragments |= names.fragments
+        self.fragments |= names.fragments
         self._wholes |= names.wholes
         self._reads |= names.reads
         self._callees |= names.callees
@@ -260,8 +260,8 @@ class Reach:
         found = []
         for name, member in list(members.items()):
             if isinstance(name, str) and not name.startswith("__"):
-                parts = self._fragments - {""} if _is_foreign_code(member) else self._fragments
-                if self._fragments and (name in self._texts or any(part in name for part in parts)):
+                parts = self.fragments - {""} if _is_foreign_code(member) else self.fragments
+                if self.fragments and (name in self._texts or any(part in name for part in parts)):
                     self._reads.add(name)
                     found.append(name)
             found += [name] * (name in self.names)
@@ -283,7 +283,7 @@ class Reach:
         own, classes = _dict_of(value), [each for each in type(value).__mro__ if not _is_library(each.__module__)]
         inherited = {name: found for each in reversed(classes) for name, found in vars(each).items()}
         is_local = isinstance(value, threading.local)
-        if self._fragments and own is not _NO_ATTRIBUTES:  # the code may ask for one that is not there yet
+        if self.fragments and own is not _NO_ATTRIBUTES:  # the code may ask for one that is not there yet
             self._guard(Kind.LENGTH, own, None, f"the attributes of a {type(value).__name__}")
         for name in self._named(inherited | (vars(value) if is_local else own)):
             label = f"{type(value).__name__}.{name}"

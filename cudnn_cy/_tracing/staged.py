@@ -24,8 +24,8 @@ from cudnn_cy._ir import portable
 from cudnn_cy._ir.gradients import backward
 from cudnn_cy._ir.graph import Node, Program, Value, ancestors, next_serial, substitute
 from cudnn_cy._ir.leaves import INPUT, input_array, literal
-from cudnn_cy._ir.pointwise import pointwise, where
 from cudnn_cy._ir.pooling import POOL
+from cudnn_cy._ir.scattering import SURROGATE
 from cudnn_cy._ir.views import DETACH
 from cudnn_cy._tracing.dispatch import Dispatcher, Ref
 from cudnn_cy._tracing.recording import Offset, Recording
@@ -165,14 +165,13 @@ def _as_pytorch_tracks(values: Sequence[Value], untracked: Mapping[Value, Value 
     new: dict[Value, Value] = {}
     for node in ancestors([*values, *filter(None, untracked.values())]):
         inputs = tuple(new[x] for x in node.inputs)
-        # No gradient goes behind a DETACH, so it keeps its operand, and a stored value skips the sum below.
+        # No gradient goes behind a DETACH, so it keeps its operand, and a stored value skips the surrogate below.
         copy = Node(node.op, inputs, node.params) if inputs and node.op is not DETACH else node
         new.update(zip(node.outputs, copy.outputs, strict=True))
         if (y := node.outputs[0]) in untracked:
             new[y] = DETACH(y, shape=y.shape)
             if (old := untracked[y]) and dtypes.is_floating(old.dtype):
-                zero = new[old] - DETACH(old, shape=old.shape)  # with a gradient of 1
-                new[y] += where(pointwise("eq", zero, 0), zero, 0)
+                new[y] = SURROGATE(new[y], new[old])
     return tuple(new[y] for y in values)
 
 

@@ -121,3 +121,11 @@ def test_mirrored_filters(run, rng):
     actual = run(lambda x, w: dnn.conv2d(x, w, groups=3, mode="convolution"), x, w)
     with np.errstate(invalid="ignore"):
         check_where_finite(actual, reference.conv(x.values, w.values[..., ::-1, ::-1], groups=3), "float16")
+
+
+@pytest.mark.gpu
+def test_packed_groups_pass_verification(rng):
+    x, w = spoiled(rng, (8, 96, 20, 22), "float16", "channels_last"), normal(rng, (96, 3, 3, 3), "float16")
+    with dnn.options(verify=True), np.errstate(invalid="ignore"):
+        actual = execute(lambda x, w: dnn.conv2d(x, w, groups=32), x, w)
+        check_where_finite(actual, reference.conv(x.values, w.values, groups=32), "float16")

@@ -372,6 +372,50 @@ def test_what_compiled_code_writes_is_read(make):
         assert_same(ours, function(x, other), [x, other][: 1 + (function in (swapping, in_a_dict))])
 
 
+def test_a_write_under_no_grad_keeps_the_gradient_of_an_infinity(make):
+    @dnn.fuse
+    def clamped(x):
+        y = x * 2
+        with torch.no_grad():
+            y[...] = dnn.where(y > 9, 9, y)
+        return y * 3
+
+    (x,) = make((3,))
+    x.data[0] = torch.inf
+    assert torch.autograd.grad(clamped(x).sum(), x)[0].tolist() == [6, 6, 6]
+
+
+class Settings:
+    pass
+
+
+def test_a_new_attribute_and_a_numpy_array_that_compiled_code_writes_are_read(make):
+    (x,), holder, gains = make((3,)), Settings(), np.ones(3)
+    by_name, by_array = dnn.fuse(lambda x: x * getattr(holder, "gain", 1)), dnn.fuse(lambda x: x * gains)
+
+    def setting(x):
+        holder.gain = 5
+        return by_name(x)
+
+    def writing(x):
+        gains[:] = gains + 1
+        return by_array(x)
+
+    torch.testing.assert_close(torch.compile(setting, backend="aot_eager")(x), 5 * x)
+    torch.testing.assert_close(torch.compile(writing, backend="aot_eager")(x), 2 * x)
+
+
+def test_a_write_to_another_object_breaks_no_graph(make):
+    x, w, b = make((3, 4), (5, 4), (5,))
+    net, holder = FusedForward(w, b), Settings()
+
+    def function(x):
+        holder.w = x.sum()
+        return net(x)
+
+    torch.testing.assert_close(torch.compile(function, backend="aot_eager", fullgraph=True)(x), net(x))
+
+
 class Moody(torch.nn.Module):
     @dnn.fuse
     def forward(self, x):

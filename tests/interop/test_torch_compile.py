@@ -387,7 +387,7 @@ NORMS = {
 }
 
 
-@pytest.mark.parametrize("activation", [F.silu, F.hardswish, F.mish])
+@pytest.mark.parametrize("activation", [F.silu, F.hardswish, F.gelu])
 @pytest.mark.parametrize("norm", NORMS)
 def test_the_result_of_a_norm_is_computed_again_for_an_activation_s_gradient(bench, norm, activation):
     model = Lambda(lambda layers, x: activation(layers[0](x)), NORMS[norm]())
@@ -399,3 +399,11 @@ def test_the_result_of_a_norm_is_computed_again_for_an_activation_s_gradient(ben
     with torch.autograd.graph.saved_tensors_hooks(lambda y: saved.append(y) or y, lambda y: y):
         compiled(x)
     assert [y.data_ptr() for y in saved if y.numel() == x.numel()] == [x.data_ptr()]
+
+
+@pytest.mark.parametrize("extreme", [lambda y: y.amax((2, 3)), lambda y: torch.linalg.vector_norm(y, torch.inf, 2)])
+def test_the_gradient_of_an_extreme_finds_it_in_a_norm_s_result(bench, extreme):
+    bench.evaluate = torch_backend.executed
+    model = Lambda(lambda layers, x: extreme(layers[0](x)), nn.GroupNorm(2, 16))
+    model.layers[0].weight.data.normal_()
+    assert_like_eager(bench, model, (randn(4, 16, 8, 8),))

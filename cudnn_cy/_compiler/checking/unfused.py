@@ -80,6 +80,7 @@ def _widened(node: Node, inputs: Sequence[Value]) -> Sequence[Value | None]:
         pairs = zip(attention.defined(x, settings, node.op), results, strict=False)
         return [attention.only(at, y, math.nan) for at, y in pairs]  # a NaN is not compared
     if node.op in (*linear.CONVOLUTIONS, linear.MATMUL):
+        params.pop("packing", None)  # a NaN that its zeros spread is not compared
         return node.op.apply(*(cast(value, "float64") for value in inputs), **params | {"dtype": "float64"})
     if node.op is POINTWISE and node.name == "cast":
         return [cast(cast(inputs[0], node.output.dtype), _wide(node.output.dtype))]

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._dynamo.variables import NumpyNdarrayVariable, UserDefinedObjectVariable
 
 from cudnn_cy._core import stand_ins
 from cudnn_cy._tracing import dynamo, nests
@@ -41,15 +42,24 @@ class _View:
         self.tensors = list(map(as_tensor, self.arrays))
         self.holders = {*reach.objects, *(id(guard.holder) for guard in guards)}
         self.names = reach.names | reach.globals | {guard.key or guard.label for guard in guards}
+        self.computes_names = bool(reach.fragments)
         _views[self.token] = self
 
     def is_being_changed(self) -> bool:
         """Whether the traced code has written to what it reaches."""
         if not (effects := dynamo.side_effects()):
             return False
+        owners = {id(variable): key for key, variable in effects.id_to_variable.items()}
         for variable, written in effects.store_attr_mutations.items():
             names = {*written, getattr(variable, "local_name", "")}  # the second is a cell's
-            if variable.source is not None and names & self.names:
+            is_reached = owners.get(id(variable)) in self.holders
+            is_apart = isinstance(variable, UserDefinedObjectVariable) and id(variable) in owners and not is_reached
+            is_named = names & self.names or (is_reached and self.computes_names)
+            if variable.source is not None and is_named and not is_apart:
+                return True
+        if any(isinstance(array, np.ndarray) for array in self.arrays):  # Dynamo has tensors of its own for these
+            inputs = effects.output_graph_weakref().input_source_to_var.values()
+            if any(x.proxy.node.meta["example_value"]._version for x in inputs if type(x) is NumpyNdarrayVariable):
                 return True
 
         def is_changed(variable: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Has the backward graph compute a norm's result again, where only pointwise work would read it there.
+"""Has the backward graph compute a norm's result again, where only an activation's gradient would read it.
 
 PyTorch's partitioner cannot see into a norm, and would save the result beside the operand and the statistics.
 """
@@ -17,11 +17,10 @@ from cudnn_cy.interop.torch._wholes import NORMALIZED
 
 _NORMS = tuple(f"{kind}_norm.default" for kind in ("group", "instance", "layer", "rms"))
 _BATCH_NORMS = ("_native_batch_norm_legit_functional.default", "_native_batch_norm_legit.no_stats")
-# The gradients of activations that PyTorch does not tag as pointwise.
-_SLOPES = {
-    f"{name}_backward.default"
-    for name in ("elu", "hardsigmoid", "hardswish", "hardtanh", "leaky_relu", "mish", "softplus")
-}
+_ACTIVATIONS = "elu gelu hardsigmoid hardswish hardtanh leaky_relu silu softplus threshold"
+# The last bits may differ from the forward pass's, so no comparison with its results is among these.
+_READERS = {f"{name}_backward.default" for name in _ACTIVATIONS.split()}
+_READERS |= {"mul.Tensor", "div.Tensor", "lt.Scalar", "le.Scalar", "gt.Scalar", "ge.Scalar"}
 
 
 def _as_whole(node: Any) -> tuple[Any, ...] | None:
@@ -38,10 +37,6 @@ def _as_whole(node: Any) -> tuple[Any, ...] | None:
     return json.dumps(["batch_norm.default", args, {}]), [x for x in operands if x is not None], []
 
 
-def _is_pointwise(node: Any) -> bool:
-    return torch.Tag.pointwise in getattr(node.target, "tags", ()) or name_of(node.target) in _SLOPES
-
-
 def recompute_norms(joint: Any) -> None:
     backward = {node for node in joint.nodes if node.meta.get("partitioner_tag") == "is_backward"}
     for node in [node for node in joint.nodes if node.op == "call_function" and node not in backward]:
@@ -49,7 +44,7 @@ def recompute_norms(joint: Any) -> None:
         parts = {user.args[1]: user for user in node.users if user.target is operator.getitem} if whole else {}
         statistics = [parts.get(index) for index in range(1, min(len(value_of(node)), 3))] if parts else []
         readers = sorted(backward.intersection(parts[0].users)) if 0 in parts and all(statistics) else []
-        if not (whole and readers and all(map(_is_pointwise, readers))):
+        if not (whole and readers and all(name_of(reader.target) in _READERS for reader in readers)):
             continue
         with joint.inserting_before(readers[0]):
             again = joint.call_function(NORMALIZED, (*whole, statistics))
