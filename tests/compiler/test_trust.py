@@ -291,9 +291,9 @@ SHOWN = {
     *("lost infinity", "lost infinity with a bias", "approximate GELU", "rough Winograd", "float16 sums"),
     *("silent TF32", "wider gradient", "loose match", "channels first", "dropped NaN", "steep leaky ReLU"),
     *("single pixels", "negative scale", "shared mask row", "huge mask", "padded keys"),
-    *("mixed groups", "zero taps", "zero cotangents"),
+    *("mixed groups", "zero taps", "zero cotangents", "spreading tiles"),
 }
-MISSED = {"huge mask", "mixed groups", "zero taps", "zero cotangents"}
+MISSED = {"huge mask"}
 
 
 @pytest.mark.gpu
@@ -312,4 +312,4 @@ def test_a_convolution_is_checked_with_a_few_nan():
     (trial,) = trials_of(workload.block, PROGRAMS[workload.block])
     x = trial.call.nodes[0].inputs[0]
     patterns = [trust._pattern(0, x.dtype, special.get(x, trust.Data())) for special in trial._rounds()]
-    assert 1 in [np.isnan(np.frombuffer(pattern, x.dtype)).sum() for pattern in patterns]
+    assert any(0 < np.isnan(np.frombuffer(pattern, x.dtype)).mean() < 0.01 for pattern in patterns)

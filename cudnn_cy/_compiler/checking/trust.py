@@ -47,7 +47,7 @@ class Data(NamedTuple):
     shift: float = 0.0
     is_signed: bool = True
     exact: bytes = b""  # to be repeated instead
-    is_spoiled: bool = False  # the first number of each period is NaN
+    nan_step: int = 0  # the distance between NaNs, if any
 
 
 def pending(calls: Sequence[Call], context: Context) -> list[Trial]:
@@ -146,8 +146,8 @@ class Trial:
             yield {w: Data(128)}
         is_everywhere = first.op.name == "matmul" or (first.op.name == "conv" and _covers_its_input(first))
         has_nan = dtypes.itemsize(x.dtype) > 1 and dtypes.itemsize(result.dtype) > 1
-        if has_nan and first.op in (linear.CONV, linear.CONV_DATA) and not self.is_repaired:
-            yield usual | {x: Data(is_spoiled=True)}  # a NaN must stay within its windows
+        if has_nan and first.op in linear.CONVOLUTIONS and not self.is_repaired:
+            yield usual | {x: Data(nan_step=4 * depth + 1)}  # a NaN must stay within its windows
         if has_nan and is_everywhere:
             yield {x: Data(shift=math.nan)}
             if "gelu" in self.call.operations:  # exact sums near -2.5, where the tanh approximation is 3% off
@@ -288,5 +288,6 @@ def _pattern(number: int, dtype: str, data: Data) -> bytes:
     values = rng.uniform(0.5, 1.5, PERIODS[number % len(PERIODS)])
     values *= rng.choice((-1, 1), values.size) if data.is_signed and dtype != "int64" else 1
     values = values * data.scale + data.shift if dtypes.is_floating(dtype) else np.rint(2 * values)
-    values[: data.is_spoiled] = np.nan
+    if data.nan_step:
+        values[:: data.nan_step] = np.nan
     return host.to_storage(values, dtype)[0].tobytes()
