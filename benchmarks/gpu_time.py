@@ -46,6 +46,8 @@ def convolution() -> Iterator[Row]:
         [w, bias],
         lambda frontend, x, skip, w, bias: frontend.convolution(x, w, bias, skip),
     )
+    x, w = normal(32, 128, 56, 56, channels_last=True), normal(128, 4, 3, 3, channels_last=True, scale=1 / 6)
+    yield from compare("A lone grouped convolution", lambda f, x, w: f.conv2d(x, w, padding=1, groups=32), [x], [w])
 
 
 def pointwise() -> Iterator[Row]:

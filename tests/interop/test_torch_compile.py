@@ -407,3 +407,20 @@ def test_the_gradient_of_an_extreme_finds_it_in_a_norm_s_result(bench, extreme):
     model = Lambda(lambda layers, x: extreme(layers[0](x)), nn.GroupNorm(2, 16))
     model.layers[0].weight.data.normal_()
     assert_like_eager(bench, model, (randn(4, 16, 8, 8),))
+
+
+def test_a_norm_is_computed_again_under_autocast_and_in_a_retained_graph(bench):
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.GroupNorm(2, 8), nn.SiLU(), nn.Conv2d(8, 4, 1)).to(bench.device)
+    x, found = torch.randn(2, 3, 9, 9, device=bench.device), []
+    for run in (bench.compile(model), model):
+        with torch.autocast(bench.device, torch.bfloat16):
+            loss = run(x).float().square().sum()
+        found.append([torch.autograd.grad(loss, model[0].weight, retain_graph=True) for _ in range(2)])
+    assert_close(*found, 3e-2)
+
+
+@pytest.mark.gpu
+def test_a_norm_from_its_statistics_runs_in_pytorch_s_graph():
+    x, call = randn(3, 8).cuda(), '["layer_norm.default", ["<tensor>", [8], null, null, 0.0, false], {}]'
+    (y,) = _wholes.NORMALIZED(call, [x], [], [x.mean(1), 1 / x.std(1, correction=0)])
+    assert_close(y, F.layer_norm(x, [8], eps=0))
