@@ -61,6 +61,8 @@ def pytest_configure(config):
         os.environ.pop("CUDNN_CY_ERRATA", None)
         # Otherwise the first worker that uses JAX keeps three quarters of the GPU from the others.
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+        # An earlier test's garbage, such as a CUDA graph of PyTorch's, must not be collected during a capture.
+        os.environ["TORCH_CUDAGRAPH_GC"] = "1"
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 

@@ -8,6 +8,7 @@ from libc.math cimport fabs, isfinite
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy
 
+from cudnn_cy._core.driver cimport relax_capture_mode, restore_capture_mode
 from cudnn_cy._core.inspection cimport View, byte_bounds, is_array, read_view
 
 from enum import Enum
@@ -40,9 +41,12 @@ cdef class Resource:
     is destroyed once, after the last of them."""
 
     def __dealloc__(self):
+        cdef int mode
         if self.destroy != NULL and self.forks == forks:  # a forked child must leave its parent's GPU state alone
             with nogil:
+                mode = relax_capture_mode()  # a plan unloads its kernels, and may be collected during a capture
                 self.destroy(self.ptr)
+                restore_capture_mode(mode)
 
     cdef keep(self, key, value):
         if self.kept is None:

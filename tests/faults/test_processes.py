@@ -198,3 +198,21 @@ def test_a_missing_part_of_cudnn_is_an_error_and_no_abort(tmp_path):
     message = run_python(code, CUDNN_CY_LIBRARY=str(tmp_path / "libcudnn.so.9"))
     assert str(tmp_path) in message
     assert "libcudnn_graph" in message
+
+
+@pytest.mark.gpu
+@apart("torch")
+def test_plans_may_be_collected_during_a_capture():
+    (x, w), graph = operands(), torch().cuda.CUDAGraph()
+    plans = [
+        dnn.fuse(lambda x, w: network(dnn, x, w)).compile(x, w),
+        dnn.fuse(lambda x, w: dnn.scaled_dot_product_attention(x, x, x)).compile(x, w),
+    ]
+    assert all(plan(x, w).isfinite().all() for plan in plans)
+    with torch().cuda.graph(graph):
+        y = network(dnn, x, w)
+        plans.clear()
+        dnn.cache.clear(disk=False)
+        gc.collect()
+    graph.replay()
+    assert_right(y, expected(x, w), slack=2)
