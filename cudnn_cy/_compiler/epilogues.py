@@ -9,6 +9,13 @@ from cudnn_cy._compiler.places import Buffer, Place
 from cudnn_cy._ir.graph import Node, Value
 
 
+class Leaks(NamedTuple):
+    """The operands of a convolution from which a NaN may reach results that do not depend on it."""
+
+    source: bool = False
+    weights: bool = False
+
+
 class Epilogue(NamedTuple):
     """activation(alpha * product + beta * skip + bias), each part optional. A compiled one may be any chain."""
 
@@ -20,7 +27,7 @@ class Epilogue(NamedTuple):
     bias: Value | None = None
     activation: str | None = None
     obstacle: Exception | None = None  # why a longer one was refused
-    is_repaired: bool = False  # kernels/repair.py follows the product, which is then alone
+    leaks: Leaks = Leaks()  # with any, kernels/repair.py follows the product, which is then alone
 
     @property
     def result(self) -> Value:

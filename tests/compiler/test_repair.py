@@ -1,11 +1,14 @@
 """A NaN or an infinity reaches only the results of a convolution that depend on it."""
 
+import itertools
+
 import numpy as np
 import pytest
 from support import reference
 from support.running import array, channels_last, check, execute, normal, plan
 
 import cudnn_cy as dnn
+from cudnn_cy._compiler.kernels import repair
 
 # The batch and the image, groups, the inputs and outputs of a group, the kernel, stride, padding and dilation.
 CASES = [
@@ -58,6 +61,71 @@ def test_other_groups_and_windows_keep_their_numbers(run, rng, case, dtype, layo
             expected = reference.conv_backward_data(x.shape, w.values, dy.values, *how, groups)
             actual = run(lambda w, dy: dnn.conv_backward_data(x.shape, w, dy, *how, groups), w, dy)
     check_where_finite(actual, expected, dtype)
+
+
+# In addition: depthwise on cuDNN and generated, taps that reach only a border or no pixel, and pixels with no tap.
+TRANSPOSED = [
+    ((2, 12, 13), 1, 16, 16, (3, 3), 1, 1, 1),
+    ((3, 15, 15), 24, 1, 1, (5, 5), 2, 2, 1),
+    ((2, 11), 16, 1, 2, (3,), 2, 0, 1),
+    ((2, 5, 6, 7), 16, 1, 1, (3, 3, 3), 1, 1, 1),
+    ((2, 33, 31), 1, 16, 8, (3, 3), 1, 24, 24),
+    ((2, 9, 40), 1, 16, 8, (3, 3), 1, 12, 12),
+    ((3, 1, 1), 1, 32, 8, (3, 3), 1, 1, 1),
+    ((2, 40), 1, 16, 4, (37,), 1, 0, 1),
+    ((2, 14, 14), 1, 16, 16, (1, 1), 2, 0, 1),
+    ((1, 32, 24), 1, 16, 8, (8, 8), 8, 0, 1),
+]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "layout"), [("float16", "channels_last"), ("float32", "contiguous"), ("float64", "channels_last")]
+)
+@pytest.mark.parametrize("case", [*CASES[:9:2], *TRANSPOSED], ids=str)
+def test_a_weight_spoils_only_the_pixels_that_its_tap_reaches(run, rng, case, dtype, layout):
+    """One weight is spoiled at a time, since the probe that finds one sets off the repair of all."""
+    (batch, *image), groups, inputs, outputs, kernel, *how = case
+    shape, filters = (batch, groups * inputs, *image), (groups * outputs, inputs, *kernel)
+    dy = normal(rng, reference.conv(np.zeros(shape), np.zeros(filters), *how, groups).shape, dtype, layout)
+    for position, value in ((0, np.nan), (-1, np.inf), (rng.integers(np.prod(filters)), -np.inf)):
+        w = normal(rng, filters, dtype, layout, 0.2)
+        w.values.flat[position] = value
+        with np.errstate(invalid="ignore"):
+            expected = reference.conv_backward_data(shape, w.values, dy.values, *how, groups)
+        check(run(lambda w, dy: dnn.conv_backward_data(shape, w, dy, *how, groups), w, dy), expected, dtype)
+
+
+def test_each_tap_reaches_a_probed_position():
+    for size, kernel, stride, dilation, before, after in itertools.product(
+        range(1, 13), *[range(1, 5)] * 3, *[range(6)] * 2
+    ):
+        extent = (size + before + after - dilation * (kernel - 1) - 1) // stride + 1
+        if extent < 1:
+            continue
+        reached = [
+            {at * stride + tap * dilation - before for at in range(extent)} & {*range(size)} for tap in range(kernel)
+        ]
+        grid = repair._covering(size, extent, kernel, stride, dilation, before)
+        assert (grid is not None) == all(reached)
+        if grid:
+            probed = {*range(*grid), grid[1]}
+            assert probed <= {*range(size)} and all(probed & each for each in reached)
+
+
+def test_infinite_weights_of_a_transposed_convolution_keep_their_signs(run, rng):
+    x, w = normal(rng, (1, 1, 4, 4), "float16"), array(np.full((1, 1, 3, 3), np.inf), "float16")
+    with np.errstate(invalid="ignore"):
+        expected = reference.conv_backward_data((1, 1, 6, 6), w.values, x.values)
+    assert np.isinf(expected).any()
+    check(run(dnn.conv_transpose2d, x, w), expected, "float16")
+
+
+@pytest.mark.planning
+@pytest.mark.parametrize(("size", "padding", "is_repaired"), [(1, 0, False), (3, 2, False), (3, 1, True)])
+def test_a_transposed_convolution_whose_taps_never_miss_is_not_repaired(rng, size, padding, is_repaired):
+    x, w = (normal(rng, shape, "float16", "channels_last") for shape in ((4, 16, 14, 14), (16, 16, size, size)))
+    steps = plan(lambda x, w: dnn.conv_transpose2d(x, w, padding=padding), x, w).steps
+    assert [step.title for step in steps] == ["conv_backward_data", *["repair"] * is_repaired]
 
 
 @pytest.mark.parametrize("mode", ["cross_correlation", "convolution"])

@@ -37,7 +37,7 @@ def test_a_wrong_engine_is_named_and_can_be_avoided():
 
     assert mismatch(execute(function, dy, w), expected, "float16"), "this cuDNN needs another example"
     fused = dnn.fuse(function, verify=True)
-    (step,) = fused.compile(*arrays).steps
+    step, _repair = fused.compile(*arrays).steps
     for _ in range(2):
         with pytest.raises(dnn.VerificationError, match=f"function: engine {step.engine} .* conv_back") as caught:
             fused(*arrays, out=out)

@@ -48,8 +48,7 @@ def test_an_addend_after_an_irregular_transposed_convolution(run, rng, filters, 
 @IRREGULAR
 def test_that_addend_is_a_step_of_its_own(rng, filters, channels, step):
     steps = plan(*irregular(rng, filters, channels, step)).steps
-    repairs = [("repair",)] * (step > 1)
-    assert [step.operations for step in steps] == [("conv_backward_data",), *repairs, ("mul", "add")]
+    assert [step.operations for step in steps] == [("conv_backward_data",), ("repair",), ("mul", "add")]
 
 
 @pytest.mark.parametrize("channels", [2, 6])

@@ -54,8 +54,8 @@ def pending(calls: Sequence[Call], context: Context) -> list[Trial]:
     """A trial for each step that needs a verdict. Its own calls are to be built with the plan's."""
     backend = {call.choice: call for call in calls if isinstance(call, BackendCall)} if experiment.checks else {}
     untrusted = [call for choice, call in backend.items() if choice.built is None or choice.trusted is not choice.built]
-    repaired = {call.product for call in calls if isinstance(call, RepairCall)}
-    return [Trial(call, context, call in repaired) for call in untrusted if _is_suspect(call, context)]
+    leaky = {call.product for call in calls if isinstance(call, RepairCall) and call.leaks.source}
+    return [Trial(call, context, call in leaky) for call in untrusted if _is_suspect(call, context)]
 
 
 def _is_suspect(call: BackendCall, context: Context) -> bool:
@@ -68,8 +68,8 @@ def _is_suspect(call: BackendCall, context: Context) -> bool:
 
 
 class Trial:
-    def __init__(self, call: BackendCall, context: Context, is_repaired: bool) -> None:
-        self.call, self.context, self.is_repaired = call, context, is_repaired
+    def __init__(self, call: BackendCall, context: Context, may_leak: bool) -> None:
+        self.call, self.context, self.may_leak = call, context, may_leak
         self.arrays = {value: place for value, place in call.values.items() if not place.buffer.on_host}
 
     @property
@@ -146,7 +146,7 @@ class Trial:
             yield {w: Data(128)}
         is_everywhere = first.op.name == "matmul" or (first.op.name == "conv" and _covers_its_input(first))
         has_nan = dtypes.itemsize(x.dtype) > 1 and dtypes.itemsize(result.dtype) > 1
-        if has_nan and first.op in linear.CONVOLUTIONS and not self.is_repaired:
+        if has_nan and first.op in linear.CONVOLUTIONS and not self.may_leak:
             yield usual | {x: Data(nan_step=4 * depth + 1)}  # a NaN must stay within its windows
         if has_nan and is_everywhere:
             yield {x: Data(shift=math.nan)}

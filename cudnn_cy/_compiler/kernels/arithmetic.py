@@ -52,6 +52,8 @@ class Arithmetic:
     def select(self, mask: Mask, then: Expression, otherwise: Expression) -> Expression:
         if not mask:
             return then
+        if then.dtype == otherwise.dtype == "bool" and then.op == otherwise.op == "number":  # so it folds into the mask
+            then, otherwise = (self.make("constant", "bool", (), int(x.detail)) for x in (then, otherwise))
         dtype = then.dtype if then.dtype == otherwise.dtype else accumulator(then.dtype)
         return self.make("select", dtype, [self.convert(then, dtype), self.convert(otherwise, dtype)], mask)
 

@@ -18,7 +18,7 @@ from cudnn_cy._compiler.kernels.index import ZERO, Coordinates, Index, Lookup, L
 from cudnn_cy._compiler.kernels.loops import Access, Expression, Kernel, Store, steps_of
 from cudnn_cy._compiler.places import Place, dense_strides
 from cudnn_cy._core import dtypes, mailbox
-from cudnn_cy._ir import indexing, scattering, views
+from cudnn_cy._ir import indexing, leaves, scattering, views
 from cudnn_cy._ir.graph import Node, Value
 from cudnn_cy._ir.pointwise import POINTWISE
 from cudnn_cy._ir.promotion import accumulator
@@ -153,11 +153,17 @@ class Elements:
         (x,), axes, math = node.inputs, node.params["axes"], self._math
         choices = [[ZERO + tap for tap in range(x.shape[a])] if a in axes else [at[a]] for a in range(x.ndim)]
         terms = [math.term(node, self._at(x, tap, mask)) for tap in itertools.product(*choices)]
+        is_masked = x.node.name == "where" and leaves.literal_value(x.node.inputs[2]) == 0
+        is_product = (x.node.inputs[1] if is_masked else x).node.name == "mul" and dtypes.is_floating(x.dtype)
 
         def combined(total: Expression, term: Expression) -> Expression:
-            if node.name == "sum" and term.op == x.node.name == "mul" and dtypes.is_floating(term.dtype):
-                return math.make("fma", term.dtype, [*term.operands, total])
-            return math.make(ACCUMULATORS[node.name][1], term.dtype, [total, term])
+            product = term.operands[1] if is_masked and term.op == "where" else term
+            if not (node.name == "sum" and is_product and product.op == "mul"):
+                return math.make(ACCUMULATORS[node.name][1], term.dtype, [total, term])
+            added = math.make("fma", term.dtype, [*product.operands, total])
+            if product is term:
+                return added
+            return math.make("where", term.dtype, [term.operands[0], added, total], term.detail)  # a predicated fma
 
         return math.finish(node, functools.reduce(combined, terms))
 

@@ -25,6 +25,10 @@ def defined(macros: Mapping[str, object]) -> str:
     return "".join(f"#define {name} {value}\n" for name, value in macros.items())
 
 
+def aliased(types: Mapping[str, str]) -> str:
+    return "".join(f"using {name} = {kind};\n" for name, kind in types.items())
+
+
 def call(
     node: Node, schedule: str, body: str, job: Job, threads: int, writes: Sequence[Place], numbers: str
 ) -> KernelCall:

@@ -38,8 +38,7 @@ def product(node: Node, operands: Sequence[Place], result: Place) -> KernelCall:
         "IS_FLOAT": int(dtypes.is_floating(weight.dtype)),
     }
     types = {"Factor": x, "Weight": weight, "Scale": scales, "Result": result}
-    body = handwritten.defined(settings)
-    body += "".join(f"using {name} = {TYPES[place.dtype]};\n" for name, place in types.items())
+    body = handwritten.defined(settings) + handwritten.aliased({name: TYPES[x.dtype] for name, x in types.items()})
     numbers = struct.pack(
         "6I", rows, columns, depth // RUN, node.params["block"][0], node.params["block"][1] // RUN, scales.shape[1]
     )

@@ -6,17 +6,19 @@ own group and window alone. An infinity has met no such zero.
 
 from __future__ import annotations
 
+import math
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cudnn_cy._compiler.calls import Call
+from cudnn_cy._compiler.epilogues import Leaks
 from cudnn_cy._compiler.kernels import handwritten
 from cudnn_cy._compiler.kernels.calls import Job, KernelCall, text_of
 from cudnn_cy._compiler.kernels.schedules import power_of_two
 from cudnn_cy._compiler.kernels.statements import TYPES
 from cudnn_cy._compiler.places import Place
-from cudnn_cy._ir import linear
+from cudnn_cy._ir import linear, promotion
 from cudnn_cy._ir.graph import Node, Shape
 
 THREADS, FILTER_THREADS = 1024, 256
@@ -26,13 +28,14 @@ Fields = dict[str, Shape]  # of the kernel's arguments
 @dataclass(eq=False, kw_only=True)
 class RepairCall(KernelCall):
     product: Call
+    leaks: Leaks
 
     @property
     def operations(self) -> tuple[str, ...]:
         return ("repair",)
 
 
-def call(product: Call, places: Sequence[Place], multiprocessors: int) -> RepairCall:
+def call(product: Call, places: Sequence[Place], leaks: Leaks, multiprocessors: int) -> RepairCall:
     """`places` are those of the convolution's two operands and its result."""
     (node,), written = product.nodes, places[2]
     is_filter = node.op is linear.CONV_FILTER
@@ -46,7 +49,8 @@ def call(product: Call, places: Sequence[Place], multiprocessors: int) -> Repair
         counts["share"] = (share,)
         name, schedule, threads, blocks = "repair_filters.cuh", "rows", FILTER_THREADS, -(-written.size // share)
     else:
-        counts |= _bands(counts, multiprocessors)
+        counts |= _bands(counts, leaks.source, multiprocessors)
+        counts |= _spots(counts | offsets, leaks.weights)
         name, schedule, threads, blocks = "repair.cuh", "probe", THREADS, result.shape[0] * counts["bands"][0]
     count, code = ("unsigned", "I") if max(x.size for x in places) < 2**30 else ("unsigned long long", "Q")
     numbers = b"".join(
@@ -55,23 +59,53 @@ def call(product: Call, places: Sequence[Place], multiprocessors: int) -> Repair
         for values in fields.values()
     )
     types = {"Count": count, "Operand": TYPES[source.dtype], "Result": TYPES[written.dtype]}
-    body = handwritten.defined({"IS_FORWARD": int(node.op is linear.CONV)})
-    body += "".join(f"using {alias} = {kind};\n" for alias, kind in types.items()) + text_of(name)
+    types["Real"] = TYPES[promotion.accumulator(written.dtype)]
+    body = handwritten.defined({"IS_FORWARD": int(node.op is linear.CONV)}) + handwritten.aliased(types) + text_of(name)
     job = Job([source, filters, result], numbers + bytes(-len(numbers) % 8), blocks)
     declared = _declared("long long", offsets) + _declared(count, counts)
     plain = handwritten.call(node, schedule, body, job, threads, [written], declared)
     plain.reads, plain.nodes = list(places), ()
     plain.reasons.append(f"{node.name} multiplies by zeros, which could carry a NaN to other results")
-    return RepairCall(**vars(plain), product=product)
+    return RepairCall(**vars(plain), product=product, leaks=leaks)
 
 
-def _bands(counts: Fields, multiprocessors: int) -> Fields:
+def _bands(counts: Fields, is_probed: bool, multiprocessors: int) -> Fields:
     """About one block for each multiprocessor. Its `lanes` threads share out the probes of a row."""
     (batch,), (groups,), (length, *others), (step, *steps) = (counts[x] for x in ("batch", "groups", "size", "step"))
     band = min(step * -(-batch * -(-length // step) // multiprocessors), length)
     probes = tuple(-(-(n - 1) // each) + 1 for n, each in zip(others, steps, strict=True))
     lanes = min(power_of_two(groups * probes[0] * probes[1]), THREADS)
-    return {"band": (band,), "bands": (-(-length // band),), "probes": probes, "lanes": (lanes,)}
+    return {
+        "band": (band,),
+        "bands": (-(-length // band),),
+        "probes": probes if is_probed else (0, 0),
+        "lanes": (lanes,),
+    }
+
+
+def _spots(fields: Fields, is_probed: bool) -> Fields:
+    """A grid of a data gradient's pixels, of which each tap reaches one. So a weight that is not finite shows there.
+
+    If there is none, or it is larger than a band, a block looks at all its results instead.
+    """
+    names = ("size", "extent", "kernel", "stride", "dilation", "before")
+    axes = [_covering(*each) for each in zip(*(fields[name] for name in names), strict=True)] if is_probed else []
+    spots = [-(-(last - first) // gap) + 1 for first, last, gap in filter(None, axes)]
+    has_grid = len(spots) == 3 and math.prod(spots) <= fields["band"][0] * math.prod(fields["size"][1:])
+    first, last, gap = zip(*filter(None, axes), strict=True) if has_grid else [(0, 0, 0)] * 3
+    grid = {"spots": tuple(spots) if has_grid else (0, 0, 0), "first_spot": first, "last_spot": last, "gap": gap}
+    return grid | {"is_exhaustive": (is_probed and not has_grid,)}
+
+
+def _covering(size: int, extent: int, kernel: int, stride: int, dilation: int, before: int) -> Shape | None:
+    """The first and last position of such a grid along one axis, and its gap. None if a tap reaches no position."""
+    starts = range(-before, kernel * dilation - before, dilation)
+    reached = [range(max(at, at % stride), min(at + extent * stride, size), stride) for at in starts]
+    if not all(reached):
+        return None
+    last = max(each[0] for each in reached)
+    first = max(min(last - stride + 1, *(each[-1] for each in reached)), 0)
+    return first, last, min(map(len, reached)) if stride == 1 else 1
 
 
 def _fields(node: Node, source: Place, filters: Place, result: Place) -> tuple[Fields, Fields]:

@@ -10,7 +10,7 @@ from cudnn_cy._compiler.context import Context, Refused
 from cudnn_cy._compiler.cudnn import attention, convolution, experts, matmul, recurrent, sampling
 from cudnn_cy._compiler.cudnn.calls import BackendCall
 from cudnn_cy._compiler.cudnn.faults.products import ZERO_COTANGENTS
-from cudnn_cy._compiler.epilogues import Epilogue
+from cudnn_cy._compiler.epilogues import Epilogue, Leaks
 from cudnn_cy._compiler.kernels import calls as kernel_calls
 from cudnn_cy._compiler.kernels import handwritten, ordering, quantized, repair
 from cudnn_cy._compiler.kernels.fusion import Fusion, Scatter
@@ -119,9 +119,10 @@ def _repair(lowering: Lowering, epilogue: Epilogue) -> None:
     """Whether a filter's gradient needs it shows only in the engine that it has got."""
     node, product = epilogue.nodes[0], next(call for call in reversed(lowering.calls) if call.nodes)
     is_padded = isinstance(product, BackendCall) and ZERO_COTANGENTS.applies(product)
-    if epilogue.is_repaired or (is_padded and node.output.dtype != "float64"):
+    leaks = Leaks(source=True) if is_padded and node.output.dtype != "float64" else epilogue.leaks
+    if any(leaks):
         arrays = [lowering.places[x] for x in (*node.inputs, node.output)]
-        lowering.calls.append(repair.call(product, arrays, lowering.target.multiprocessors))
+        lowering.calls.append(repair.call(product, arrays, leaks, lowering.target.multiprocessors))
 
 
 def _detours(group: Group, context: Context) -> list[str]:

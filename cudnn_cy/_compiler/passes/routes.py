@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from cudnn_cy._compiler import matrices, primitives
 from cudnn_cy._compiler.context import Context
 from cudnn_cy._compiler.cudnn import algorithms, compiled
-from cudnn_cy._compiler.cudnn.faults.products import MIXED_GROUPS, ZERO_TAPS
-from cudnn_cy._compiler.epilogues import Epilogue
+from cudnn_cy._compiler.cudnn.faults.products import MISSED_TAPS, MIXED_GROUPS, ZERO_TAPS
+from cudnn_cy._compiler.epilogues import Epilogue, Leaks
 from cudnn_cy._compiler.passes import costs
 from cudnn_cy._compiler.passes.orders import on_tensor_cores
 from cudnn_cy._compiler.passes.sweep import Uses
@@ -73,9 +73,9 @@ class Router:
         is_forced = type(policy.engine) is int or algorithms.is_forced(node, policy)
         on_cublas = product is not None and node.inputs[0].dtype in cublas.TYPES and not is_forced
         on_cublas = on_cublas and (node.op is linear.MATMUL or costs.is_faster_as_matmul(node))
-        alone = Epilogue((node,), "cublas" if on_cublas else "cudnn", is_repaired=self._may_spread(node))
+        alone = Epilogue((node,), "cublas" if on_cublas else "cudnn", leaks=self._leaks(node))
         yield alone
-        if algorithms.is_forced(node, policy) or self.context.is_reference or alone.is_repaired:
+        if algorithms.is_forced(node, policy) or self.context.is_reference or any(alone.leaks):
             return
         patterns = list(self._patterns(alone, chain)) if on_cublas else []
         if on_cublas and product and self._takes_relu(node, product):
@@ -89,13 +89,13 @@ class Router:
                 Epilogue((node, *chain[:n]), "compiled") for n in range(len([alone, *patterns][-1].nodes), count + 1)
             )
 
-    def _may_spread(self, node: Node) -> bool:
-        """Whether a NaN could reach results that do not depend on it, through zeros that we or cuDNN add."""
+    def _leaks(self, node: Node) -> Leaks:
+        """A NaN spreads through zeros that we or cuDNN add."""
         if node.op not in (linear.CONV, linear.CONV_DATA) or self.context.is_reference:
-            return False
+            return Leaks()
         is_rough = on_tensor_cores(node, self.context) or node.inputs[0].dtype in promotion.FLOAT8
         adds_zeros = is_rough and (MIXED_GROUPS.applies(node) or ZERO_TAPS.applies(node))
-        return adds_zeros or "packing" in node.params
+        return Leaks(adds_zeros or "packing" in node.params, MISSED_TAPS.applies(node))
 
     def _takes_relu(self, node: Node, product: matrices.Product) -> bool:
         """cuDNN is shown a linear layer as a convolution of one pixel."""

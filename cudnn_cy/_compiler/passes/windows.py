@@ -232,10 +232,16 @@ def depthwise(node: Node, is_channels_last: bool) -> Value:
         b = COPY(views.arrange(b, (*range(1, rank), 0)))
     if node.op is linear.CONV_DATA:  # a convolution of dy, with zeros between its elements, by the mirrored filters
         spread = [(n - 1) * stride + 1 for n, stride in zip(result[2:], geometry.stride, strict=True)]
-        dy = views.embed(a, (*result[:2], *spread), (0,) * rank, (1, 1, *geometry.stride))
         padding = tuple(d * (n - 1) - p for d, n, p in zip(geometry.dilation, kernel, geometry.before, strict=True))
-        terms = UNFOLD(dy, windows=Windows(kernel, (1,) * len(kernel), padding, geometry.dilation, image[2:]), fill=0)
-        y = _over_windows("sum", terms * beside(mirrored(b, not geometry.flip), (1, filters[0]), True))
+        windows = Windows(kernel, (1,) * len(kernel), padding, geometry.dilation, image[2:])
+
+        def unfolded(x: Value) -> Value:
+            x = views.embed(x, (*x.shape[:2], *spread), (0,) * rank, (1, 1, *geometry.stride))
+            return UNFOLD(x, windows=windows, fill=0)
+
+        terms = unfolded(a) * beside(mirrored(b, not geometry.flip), (1, filters[0]), True)
+        is_met = unfolded(views.full((1, 1, *result[2:]), True, "bool"))  # those zeros must not meet an infinite weight
+        y = _over_windows("sum", where(is_met, terms, 0))
         y = reduce("sum", views.reshape(y, (*image[:2], each, *image[2:])), [2])
         return cast(views.reshape(y, image), node.output.dtype)
     windows = Windows(kernel, geometry.stride, geometry.before, geometry.dilation, result[2:])

@@ -86,8 +86,8 @@ def _spoiled_samples(example, contents):
     has_batch = len(x.shape) >= max(len(other.shape) for other in example.inputs)
     others = [values for other, values in contents.items() if other is not x and other in example.inputs]
     are_others_finite = all(np.isfinite(values).all() for values in others)
-    if example.name in _CONVOLUTIONS:  # only what meets the padding
-        return not are_others_finite
+    if example.name in _CONVOLUTIONS:  # only what meets the padding, and a transposed one has none
+        return not are_others_finite and not example.name.startswith(("conv_transpose", "conv_backward_data"))
     if example.name == "ctc_loss" or not has_batch or not are_others_finite:
         return True
     return ~np.isfinite(contents[x]).all(tuple(range(1, len(x.shape))), keepdims=True)

@@ -4,6 +4,8 @@ A product is evaluated from its description alone, which checks how it was descr
 word. Attention and the fixed-function calls of cuDNN are evaluated from their nodes.
 """
 
+import functools
+
 import numpy as np
 from support import interpreter
 from support.rules import rules_attention
@@ -54,7 +56,14 @@ def _product(operation, name, a, b, shape):
     groups = x.get("dimensions")[1] // w.get("dimensions")[1]
     params = {"geometry": Geometry(*sizes, groups, window("conv_mode").name == "CONVOLUTION"), "dtype": None}
     assert operation.get("beta") == 0
-    return operation.get("alpha") * interpreter.RULES[name](a, b, **params, **({"shape": shape} if "_" in name else {}))
+    rule = functools.partial(interpreter.RULES[name], **params, **({"shape": shape} if "_" in name else {}))
+    y = operation.get("alpha") * rule(a, b)
+    if name == "conv_backward_data" and (is_spoiled := ~np.isfinite(b)).any():
+        # Where a tap misses dy, an engine may multiply its weight by zero or skip it.
+        totals = is_spoiled.reshape(groups, -1, b.shape[1], b[0, 0].size).sum((1, 3))
+        is_missed = rule(np.ones(a.shape), is_spoiled * 1.0) < totals.reshape(-1, *[1] * (y.ndim - 2))
+        y[is_missed & (np.random.default_rng(0).random(shape) < 0.25)] = np.nan
+    return y
 
 
 def _backend(call, executor):

@@ -30,6 +30,14 @@ def _is_depthwise(convolution: Node) -> bool:
     return convolution.inputs[1].shape[:2] == (convolution.params["geometry"].groups, 1)
 
 
+def _may_miss(node: Node) -> bool:
+    """Whether some tap of a data gradient meets no element of the cotangent, at some pixel."""
+    (dy, w), geometry = node.inputs, node.params["geometry"]
+    sizes = node.output.shape[2:], dy.shape[2:], w.shape[2:]
+    axes = zip(*sizes, geometry.stride, geometry.before, geometry.dilation, strict=True)
+    return any(s > 1 or before < d * (k - 1) or n + before > extent for n, extent, k, s, before, d in axes)
+
+
 LOST_INFINITY = Fault(
     "lost infinity",
     "it turns -inf into 0",
@@ -82,6 +90,16 @@ ZERO_TAPS = Fault(
         [Operand((8, 4, 7, 7), scale=0.1), Operand((4, 8, 11, 11))],
     ),
     condition=lambda node: node.name != "conv" and max(node.params["geometry"].stride) > 1 and not _is_depthwise(node),
+)
+MISSED_TAPS = Fault(
+    "missed taps",
+    "a data gradient multiplies a weight by zero where its tap meets no element, so a NaN spoils its whole channel",
+    _REPAIRED,
+    Reproducer(
+        lambda f, x, w: f.conv_transpose2d(x, _spoiled(f, w)), [Operand((2, 32, 6, 6)), Operand((32, 16, 3, 3))]
+    ),
+    condition=lambda node: node.name == "conv_backward_data" and node.inputs[1].dtype != "int8" and _may_miss(node),
+    source="pytorch/pytorch#165744",
 )
 ZERO_COTANGENTS = Fault(
     "zero cotangents",
