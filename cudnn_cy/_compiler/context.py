@@ -43,6 +43,11 @@ class Context:
         """Why nodes like these cannot be one step."""
         return self.refusals.get(_signature(nodes)) if self.refusals else None
 
+    def pass_back(self, made: Node, original: Node) -> None:
+        """If a pass must replace a node with one of other shapes, a refusal of that one holds for the original."""
+        if refusal := self.refusal(made):
+            self.refuse([original], refusal)
+
 
 def _signature(nodes: Sequence[Node]) -> Hashable:
     return tuple((n.op, tuple((x.shape, x.dtype) for x in n.inputs), tuple(sorted(n.params.items()))) for n in nodes)

@@ -184,6 +184,7 @@ def around_masks(node: Node, sweep: Sweep) -> Sequence[Value] | None:
     defined = ir.defined(x, settings, node.op)
     if node.op is ir.ATTENTION:
         y, log_sum_exp = node.op.apply(*operands, **node.params)
+        sweep.context.pass_back(y.node, node)
         return [_cleared(defined[0], y), ir.only(defined[1], log_sum_exp)] if ties or defined[0] or sinks else None
     y, log_sum_exp, dy = node.inputs[-3:]
     log_sum_exp = where(pointwise("eq", log_sum_exp, -math.inf), 0, log_sum_exp)
@@ -191,6 +192,7 @@ def around_masks(node: Node, sweep: Sweep) -> Sequence[Value] | None:
         log_sum_exp = where(pointwise("gt", ties, 0), _HIDDEN, log_sum_exp)
         dy = cast(widen(dy) / pointwise("maximum", ties, 1), dy.dtype)
     gradients = node.op.apply(*operands, y, log_sum_exp, dy, **node.params)
+    sweep.context.pass_back(gradients[0].node, node)
     return [_cleared(*pair) for pair in zip(defined, gradients, strict=False)]
 
 

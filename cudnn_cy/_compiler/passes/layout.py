@@ -119,6 +119,7 @@ class _Layout:
             return
         if operands is not node.inputs:
             node = Node(node.op, tuple(operands), node.params)
+            self.context.pass_back(node, old)
         node.origin = old.origin
         self.orders.add(node, order)
         if node.op is linear.MATMUL and self._is_free(node) and costs.is_worth_aligning_result(node) and order:

@@ -113,6 +113,8 @@ def merge_siblings(node: Node, sweep: Sweep) -> Value | None:
         sweep.shared |= dict.fromkeys(family)
         if len(family) > 1 and costs.is_worth_merging(weights):
             merged = linear.MATMUL(product.inputs[0], views.cat(weights, axis), **own.params)
+            if sweep.context.refusal(merged.node):
+                return None
             biases = [bias for each in family if (bias := _with_bias(each, uses)[1])]
             merged = merged + views.cat(biases, axis) if has_bias else merged
             for each, w in zip(family, weights, strict=True):

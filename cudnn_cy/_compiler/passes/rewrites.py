@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from cudnn_cy._compiler import primitives
 from cudnn_cy._compiler.passes import attention, patches, products, quantized
-from cudnn_cy._compiler.passes.sweep import Sweep, Table
+from cudnn_cy._compiler.passes.sweep import Rule, Sweep, Table
 from cudnn_cy._ir import affine, leaves, linear, promotion, views
-from cudnn_cy._ir.graph import Node, Primitive, Value
+from cudnn_cy._ir.graph import Node, Primitive, Value, ancestors, next_serial
 from cudnn_cy._ir.pointwise import POINTWISE, cast
 from cudnn_cy._ir.reduction import REDUCE
 
@@ -112,6 +112,18 @@ def cat_of_one_array(node: Node, sweep: Sweep) -> Value | None:
     return primitives.PIECES(sources[0], axis=node.params["axis"], pieces=pieces)
 
 
+def _unless_refused(rule: Rule) -> Rule:
+    """The node stays as it is if a library has refused a step that would replace it."""
+
+    def optional(node: Node, sweep: Sweep) -> Sequence[Value] | Value | None:
+        since = next_serial()
+        made = rule(node, sweep)
+        parts = ancestors([made] if isinstance(made, Value) else made or (), lambda x: x.node.serial < since)
+        return None if any(map(sweep.context.refusal, parts)) else made
+
+    return optional
+
+
 _IDENTITIES: Table = [
     (None, empty),
     ([POINTWISE], identity),
@@ -133,12 +145,12 @@ EARLY: Table = [
     ([linear.CONV_FILTER], products.even_padding),
     ([linear.CONV, linear.CONV_FILTER], products.patches_as_pixels),
 ]
-# Applied once, after them.
+# Applied once, after them. The decompositions never see a step that these make, so each must heed its refusal.
 LATE: Table = [
     *_IDENTITIES,
     ([linear.MATMUL, POINTWISE], products.merge_siblings),
-    (linear.CONVOLUTIONS, products.round_groups),
-    (linear.CONVOLUTIONS, products.round_channels),
+    (linear.CONVOLUTIONS, _unless_refused(products.round_groups)),
+    (linear.CONVOLUTIONS, _unless_refused(products.round_channels)),
     ([REDUCE], variance_in_one_pass),
     ([views.CAT], cat_of_one_array),
     (primitives.ATTENTIONS, attention.around_masks),
