@@ -13,6 +13,7 @@ from typing import Any
 from cudnn_cy import bindings as b
 from cudnn_cy._compiler import versions
 from cudnn_cy._core import driver
+from cudnn_cy._core.errors import NoDeviceError
 from cudnn_cy._runtime.handles import current_handle
 
 _BUILT_IN = files("cudnn_cy") / "_compiler" / "targets"
@@ -34,7 +35,12 @@ class Target:
     def resolve(target: Target | str | os.PathLike[str] | None) -> Target:
         """None is the current GPU. Otherwise a built-in name, or the text or the path of a saved description."""
         if target is None:
-            return Target.local(driver.current_device())
+            try:
+                return Target.local(driver.current_device())
+            except NoDeviceError as error:
+                raise NoDeviceError(
+                    f'{error} To inspect a plan without a GPU, compile it with target="h100".'
+                ) from None
         if isinstance(target, Target):
             return target
         if not isinstance(target, str | os.PathLike):

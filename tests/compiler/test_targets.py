@@ -4,6 +4,7 @@ import math
 
 import pytest
 from support.graphs import workload
+from support.project import run_python
 from support.running import Array, interpret, on_the_cpu
 
 import cudnn_cy as dnn
@@ -65,3 +66,14 @@ def test_so_is_attention_with_dropout_or_one_query(target, queries, dropout):
 
 def test_a_gpu_newer_than_nvrtc_gets_ptx():
     assert b".target sm_" in nvrtc.compile_cubin('extern "C" __global__ void f() {}', (19, 0))
+
+
+def test_compiling_without_a_gpu_points_to_targets():
+    script = """
+        import cudnn_cy as dnn
+        try:
+            dnn.fuse(dnn.relu).compile(dnn.Spec((4,), "float32"))
+        except dnn.NoDeviceError as error:
+            print(error)
+    """
+    assert 'target="h100"' in run_python(script, CUDA_VISIBLE_DEVICES="")
