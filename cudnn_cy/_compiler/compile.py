@@ -91,9 +91,9 @@ def compile_program(
 
             def built_by(strategy: Strategy) -> Planned:
                 while True:  # the cache remembers an engine that has failed, so the next round goes another way
+                    if policy.autotune:  # first, since whether a step needs a repair depends on its engine
+                        engines.tune(planned_by(strategy).calls, target, workshop, progress)
                     planned = planned_by(strategy)
-                    if policy.autotune:
-                        engines.tune(planned.calls, target, workshop, progress)
                     trials = trust.pending(
                         planned.calls, Context(policy, target, strategy, in_force, refusals=unchecked)
                     )

@@ -99,6 +99,24 @@ def test_the_fastest_engine_is_taken_only_if_it_agrees(layout, monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_filter_s_gradient_is_repaired_if_its_tuned_engine_needs_that(compiles, monkeypatch):
+    rng, rivals = np.random.default_rng(0), engines.Choice.rivals
+    x, dy = (normal(rng, (2, 96, side, side), "float16", "channels_last") for side in (14, 8))
+
+    def of_one_kind(choice):
+        return [each for each in rivals(choice) if each.compiled_at_run_time == compiles][:1]
+
+    monkeypatch.setattr(engines.Choice, "rivals", of_one_kind)
+    monkeypatch.setattr(strategies, "fastest", lambda program, usual, *_: usual)
+    fused = dnn.fuse(lambda x, dy: dnn.conv_backward_filter(x, (96, 1, 7, 7), dy, groups=96), autotune=True)
+    product, *others = fused.compile(x.spec(), dy.spec()).steps
+    if (product.engine_kind == "generic fusion") != compiles:
+        pytest.skip("no engine of that kind takes this gradient")
+    assert [step.title for step in others] == ["repair"] * compiles
+
+
+@pytest.mark.gpu
 @apart()
 def test_ctrl_c_leaves_the_caches_sound():
     """The signal comes at one point after another of a tuning, counted in Python calls."""
