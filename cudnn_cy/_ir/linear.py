@@ -24,6 +24,17 @@ class Geometry(NamedTuple):
         axes = zip(x[2:], w[2:], self.stride, self.before, self.after, self.dilation, strict=True)
         return (x[0], w[0], *((n + p + q - d * (k - 1) - 1) // s + 1 for n, k, s, p, q, d in axes))
 
+    def reached(self, x: Shape, w: Shape) -> list[list[range]]:
+        """For each spatial axis and each tap along it, the positions of the input that the tap meets."""
+        axes = zip(x[2:], w[2:], self.output_shape(x, w)[2:], self.stride, self.before, self.dilation, strict=True)
+        return [
+            [
+                range(max(at, at % s), min(at + count * s, n), s)
+                for at in range(-p, k * d - p, d)[:: -1 if self.flip else 1]
+            ]
+            for n, k, count, s, p, d in axes
+        ]
+
 
 def _product_shape(a: Value, b: Value, dtype: str) -> list[tuple[Shape, str]]:
     return [((*broadcast_shapes([a.shape[:-2], b.shape[:-2]], "matmul"), a.shape[-2], b.shape[-1]), dtype)]
@@ -31,8 +42,11 @@ def _product_shape(a: Value, b: Value, dtype: str) -> list[tuple[Shape, str]]:
 
 # x is (N, C, *spatial), w is (K, C / groups, *spatial) and y is (N, K, *spatial), with 1 to 3 spatial axes.
 # Only the compiler gives a `packing`: how many of the caller's groups begin each group, and their inputs and outputs.
+# It sets `is_masked` once it has zeroed the weights of the taps that meet no position.
 CONV = Primitive("conv", lambda x, w, geometry, dtype, packing=None: [(geometry.output_shape(x.shape, w.shape), dtype)])
-CONV_DATA = Primitive("conv_backward_data", lambda dy, w, geometry, shape, dtype, packing=None: [(shape, dtype)])
+CONV_DATA = Primitive(
+    "conv_backward_data", lambda dy, w, geometry, shape, dtype, packing=None, is_masked=False: [(shape, dtype)]
+)
 CONV_FILTER = Primitive("conv_backward_filter", lambda x, dy, geometry, shape, dtype: [(shape, dtype)])
 CONVOLUTIONS = (CONV, CONV_DATA, CONV_FILTER)
 MATMUL = Primitive("matmul", _product_shape)

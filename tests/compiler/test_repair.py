@@ -9,6 +9,7 @@ from support.running import array, channels_last, check, execute, normal, plan
 
 import cudnn_cy as dnn
 from cudnn_cy._compiler.kernels import repair
+from cudnn_cy._ir.linear import Geometry
 
 # The batch and the image, groups, the inputs and outputs of a group, the kernel, stride, padding and dilation.
 CASES = [
@@ -96,20 +97,34 @@ def test_a_weight_spoils_only_the_pixels_that_its_tap_reaches(run, rng, case, dt
 
 
 def test_each_tap_reaches_a_probed_position():
-    for size, kernel, stride, dilation, before, after in itertools.product(
-        range(1, 13), *[range(1, 5)] * 3, *[range(6)] * 2
-    ):
-        extent = (size + before + after - dilation * (kernel - 1) - 1) // stride + 1
-        if extent < 1:
+    choices = itertools.product(range(1, 13), *[range(1, 5)] * 3, *[range(6)] * 2)
+    for size, kernel, stride, dilation, before, after in choices:
+        geometry = Geometry((stride,), (before,), (after,), (dilation,))
+        if (count := geometry.output_shape((1, 1, size), (1, 1, kernel))[2]) < 1:
             continue
-        reached = [
-            {at * stride + tap * dilation - before for at in range(extent)} & {*range(size)} for tap in range(kernel)
-        ]
-        grid = repair._covering(size, extent, kernel, stride, dilation, before)
-        assert (grid is not None) == all(reached)
-        if grid:
-            probed = {*range(*grid), grid[1]}
-            assert probed <= {*range(size)} and all(probed & each for each in reached)
+        (taps,) = geometry.reached((1, 1, size), (1, 1, kernel))
+        met = [{at * stride + tap * dilation - before for at in range(count)} for tap in range(kernel)]
+        assert list(map(set, taps)) == [each & {*range(size)} for each in met]
+        first, last, gap = repair._covering(taps)
+        probed = {*range(first, last, gap), last}
+        assert probed <= {*range(size)} and all(probed & {*each} for each in taps if each)
+
+
+@pytest.mark.parametrize("mode", ["cross_correlation", "convolution"])
+def test_a_tap_that_reaches_no_pixel_spoils_none(run, rng, mode):
+    w, dy = normal(rng, (8, 16, 3, 3), "float16"), normal(rng, (2, 8, 1, 9), "float16")
+    mirrored = np.flip(w.values, (2, 3)) if mode == "convolution" else w.values
+    expected = reference.conv_backward_data((2, 16, 2, 18), mirrored, dy.values, 2, 1)
+    mirrored[:, :, 0] = np.nan
+    check(run(lambda w, dy: dnn.conv_backward_data((2, 16, 2, 18), w, dy, 2, 1, mode=mode), w, dy), expected, "float16")
+
+
+@pytest.mark.planning
+def test_the_repair_precedes_a_change_of_layout(rng):
+    """`verify=True` judges the product's own result."""
+    x, w = (normal(rng, shape, "float16") for shape in ((2, 16, 9, 9), (16, 8, 3, 3)))
+    steps = plan(lambda x, w: dnn.conv_transpose2d(x, w, padding=1, out_dtype="float32"), x, w).steps
+    assert [step.title for step in steps[-3:]] == ["conv_backward_data", "repair", "copy"]
 
 
 def test_infinite_weights_of_a_transposed_convolution_keep_their_signs(run, rng):

@@ -20,6 +20,15 @@ def test_constants(run):
     check(run(made), expected, dtypes, tolerance=0)
 
 
+@pytest.mark.parametrize("value", [0.5, math.nan, 0.0])
+def test_a_padded_boolean_keeps_the_truth_of_its_number(run, value):
+    def padded(x):
+        return dnn.where(dnn.pad(dnn.full_like(x, value, dtype="bool"), (1, 1)), 10.0, 0.0) + dnn.pad(x, (1, 1))
+
+    x = array([1, 2, 3], "float32")
+    check(run(padded, x), np.pad(x.values + 10 * bool(value), 1), "float32")
+
+
 def test_like(run, rng):
     x = normal(rng, (2, 3, 4, 5), "float16", "channels_last")
     actual = run(lambda x: [dnn.zeros_like(x), dnn.ones_like(x, dtype="bool"), dnn.full_like(x, x[0, 0, 0, 1])], x)

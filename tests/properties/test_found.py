@@ -29,10 +29,10 @@ IRREGULAR = pytest.mark.parametrize(("filters", "channels", "step"), [(8, 1, 1),
 
 def irregular(rng, filters, channels, step):
     """An addend after the gradient of an input. `step` is both the stride and the dilation."""
-    shapes = (filters, channels, 3, 3), (2, filters, 4 // step, 4 // step), (2, channels, 4, 4)
+    shapes = (filters, channels, 3, 3), (2, filters, 2 + 4 // step, 2 + 4 // step), (2, channels, 4, 4)
 
     def function(w, dy, skip):
-        return dnn.conv_backward_data(skip.shape, w, dy, step, step, step) * 0.5 + skip
+        return dnn.conv_backward_data(skip.shape, w, dy, step, 2 * step, step) * 0.5 + skip
 
     return function, *(normal(rng, shape, "float16", "channels_last") for shape in shapes)
 
@@ -40,15 +40,17 @@ def irregular(rng, filters, channels, step):
 @IRREGULAR
 def test_an_addend_after_an_irregular_transposed_convolution(run, rng, filters, channels, step):
     function, w, dy, skip = irregular(rng, filters, channels, step)
-    dx = reference.conv_backward_data(skip.shape, w.values, dy.values, step, step, step)
+    dx = reference.conv_backward_data(skip.shape, w.values, dy.values, step, 2 * step, step)
     check(run(function, w, dy, skip), dx * 0.5 + skip.values, "float16")
 
 
 @pytest.mark.planning
 @IRREGULAR
 def test_that_addend_is_a_step_of_its_own(rng, filters, channels, step):
-    steps = plan(*irregular(rng, filters, channels, step)).steps
-    assert [step.operations for step in steps] == [("conv_backward_data",), ("repair",), ("mul", "add")]
+    function, *arrays = irregular(rng, filters, channels, step)
+    calls = calls_of(function, arrays, strategy=FUSING)
+    repairs = [("repair",)] * (step > 1)
+    assert [call.operations for call in calls] == [("conv_backward_data",), *repairs, ("mul", "add")]
 
 
 @pytest.mark.parametrize("channels", [2, 6])

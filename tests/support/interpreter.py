@@ -224,7 +224,7 @@ def _(x, w, geometry, dtype, packing=None):
 
 
 @rule("conv_backward_data")
-def _(dy, w, geometry, shape, dtype, packing=None):
+def _(dy, w, geometry, shape, dtype, packing=None, is_masked=False):
     return reference.conv_backward_data(shape, _mirrored(w, geometry), dy, *_window(geometry))
 
 

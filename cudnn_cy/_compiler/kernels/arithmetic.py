@@ -53,7 +53,7 @@ class Arithmetic:
         if not mask:
             return then
         if then.dtype == otherwise.dtype == "bool" and then.op == otherwise.op == "number":  # so it folds into the mask
-            then, otherwise = (self.make("constant", "bool", (), int(x.detail)) for x in (then, otherwise))
+            then, otherwise = (self.make("constant", "bool", (), int(bool(x.detail))) for x in (then, otherwise))
         dtype = then.dtype if then.dtype == otherwise.dtype else accumulator(then.dtype)
         return self.make("select", dtype, [self.convert(then, dtype), self.convert(otherwise, dtype)], mask)
 

@@ -12,7 +12,7 @@ const auto channel_of = [&](Count group) { return group / p.each * p.wide_result
 const auto is_finite = [](Result x) { return widen(x) - widen(x) == 0; };
 const Count channels = p.groups * p.own_results;
 
-bool is_clean = !p.is_exhaustive;
+bool is_clean = true;
 const Count rows = (end - first + p.step[0] - 1) / p.step[0] + 1;
 ROLLED for (Count probe = threadIdx.x % p.lanes; probe < p.groups * p.probes[0] * p.probes[1]; probe += p.lanes) {
     const Count channel = channel_of(probe % p.groups), pixel = probe / p.groups;

@@ -6,7 +6,6 @@ own group and window alone. An infinity has met no such zero.
 
 from __future__ import annotations
 
-import math
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -49,8 +48,7 @@ def call(product: Call, places: Sequence[Place], leaks: Leaks, multiprocessors: 
         counts["share"] = (share,)
         name, schedule, threads, blocks = "repair_filters.cuh", "rows", FILTER_THREADS, -(-written.size // share)
     else:
-        counts |= _bands(counts, leaks.source, multiprocessors)
-        counts |= _spots(counts | offsets, leaks.weights)
+        counts |= _bands(counts, leaks.source, multiprocessors) | _spots(node, leaks)
         name, schedule, threads, blocks = "repair.cuh", "probe", THREADS, result.shape[0] * counts["bands"][0]
     count, code = ("unsigned", "I") if max(x.size for x in places) < 2**30 else ("unsigned long long", "Q")
     numbers = b"".join(
@@ -83,29 +81,27 @@ def _bands(counts: Fields, is_probed: bool, multiprocessors: int) -> Fields:
     }
 
 
-def _spots(fields: Fields, is_probed: bool) -> Fields:
-    """A grid of a data gradient's pixels, of which each tap reaches one. So a weight that is not finite shows there.
-
-    If there is none, or it is larger than a band, a block looks at all its results instead.
-    """
-    names = ("size", "extent", "kernel", "stride", "dilation", "before")
-    axes = [_covering(*each) for each in zip(*(fields[name] for name in names), strict=True)] if is_probed else []
-    spots = [-(-(last - first) // gap) + 1 for first, last, gap in filter(None, axes)]
-    has_grid = len(spots) == 3 and math.prod(spots) <= fields["band"][0] * math.prod(fields["size"][1:])
-    first, last, gap = zip(*filter(None, axes), strict=True) if has_grid else [(0, 0, 0)] * 3
-    grid = {"spots": tuple(spots) if has_grid else (0, 0, 0), "first_spot": first, "last_spot": last, "gap": gap}
-    return grid | {"is_exhaustive": (is_probed and not has_grid,)}
+def _spots(node: Node, leaks: Leaks) -> Fields:
+    """A grid of a data gradient's pixels, of which each tap reaches one. So a weight that is not finite shows there."""
+    shape, grids = node.output.shape, [(0, 0, 1)] * 3
+    if leaks.weights:
+        reached = node.params["geometry"].reached(shape, node.inputs[1].shape)
+        grids[: len(reached)] = [_covering(reached[axis]) for axis in _axes(shape)]
+    spots = tuple(leaks.weights * (-(-(last - first) // gap) + 1) for first, last, gap in grids)
+    return dict(zip(("first_spot", "last_spot", "gap"), zip(*grids, strict=True), strict=True), spots=spots)
 
 
-def _covering(size: int, extent: int, kernel: int, stride: int, dilation: int, before: int) -> Shape | None:
-    """The first and last position of such a grid along one axis, and its gap. None if a tap reaches no position."""
-    starts = range(-before, kernel * dilation - before, dilation)
-    reached = [range(max(at, at % stride), min(at + extent * stride, size), stride) for at in starts]
-    if not all(reached):
-        return None
-    last = max(each[0] for each in reached)
+def _covering(taps: Sequence[range]) -> tuple[int, int, int]:
+    """The first and last position of such a grid along one axis, and its gap. A tap that reaches none has no weight."""
+    reached = list(filter(None, taps)) or [range(1)]
+    last, stride = max(each[0] for each in reached), reached[0].step
     first = max(min(last - stride + 1, *(each[-1] for each in reached)), 0)
     return first, last, min(map(len, reached)) if stride == 1 else 1
+
+
+def _axes(result: Shape) -> list[int]:
+    """The kernel's order of the spatial axes."""
+    return sorted(range(len(result) - 2), key=lambda axis: -result[2 + axis])
 
 
 def _fields(node: Node, source: Place, filters: Place, result: Place) -> tuple[Fields, Fields]:
@@ -114,7 +110,7 @@ def _fields(node: Node, source: Place, filters: Place, result: Place) -> tuple[F
     A filter's gradient has those of its forward convolution.
     """
     geometry, is_forward = node.params["geometry"], node.op is not linear.CONV_DATA
-    axes = sorted(range(len(result.shape) - 2), key=lambda axis: -result.shape[2 + axis])
+    axes = _axes(result.shape)
 
     def spatial(values: Sequence[int], other: int = 1) -> Shape:
         return *(values[axis] for axis in axes), *[other] * (3 - len(axes))

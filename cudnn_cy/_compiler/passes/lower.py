@@ -117,12 +117,14 @@ def _product(lowering: Lowering, epilogue: Epilogue) -> None:
 
 def _repair(lowering: Lowering, epilogue: Epilogue) -> None:
     """Whether a filter's gradient needs it shows only in the engine that it has got."""
-    node, product = epilogue.nodes[0], next(call for call in reversed(lowering.calls) if call.nodes)
+    node, calls = epilogue.nodes[0], lowering.calls
+    index = next(index for index in reversed(range(len(calls))) if calls[index].nodes)  # a copy may follow it
+    product = calls[index]
     is_padded = isinstance(product, BackendCall) and ZERO_COTANGENTS.applies(product)
     leaks = Leaks(source=True) if is_padded and node.output.dtype != "float64" else epilogue.leaks
     if any(leaks):
-        arrays = [lowering.places[x] for x in (*node.inputs, node.output)]
-        lowering.calls.append(repair.call(product, arrays, leaks, lowering.target.multiprocessors))
+        arrays = [product.values[x] for x in (*node.inputs, node.output)]
+        calls.insert(index + 1, repair.call(product, arrays, leaks, lowering.target.multiprocessors))
 
 
 def _detours(group: Group, context: Context) -> list[str]:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 import numpy as np
 
 from cudnn_cy._compiler import constants, primitives
-from cudnn_cy._compiler.cudnn.faults.products import UNEVEN_FILTER_PADDING
+from cudnn_cy._compiler.cudnn.faults.products import MISSED_TAPS, UNEVEN_FILTER_PADDING
 from cudnn_cy._compiler.passes import costs
 from cudnn_cy._compiler.passes.sweep import Sweep, Uses
 from cudnn_cy._compiler.places import channels_last
 from cudnn_cy._core import dtypes
-from cudnn_cy._ir import indexing, linear, promotion, views
+from cudnn_cy._ir import indexing, linear, promotion, tables, views
 from cudnn_cy._ir.graph import Node, Shape, Value
 from cudnn_cy._ir.pointwise import POINTWISE, cast, pointwise, where, widen
 from cudnn_cy._ir.pooling import Windows
@@ -143,6 +144,18 @@ def even_padding(node: Node, sweep: Sweep) -> Value | None:
     shape = (*x.shape[:2], *(length + abs(before - after) for length, before, after in sides))
     params = {**node.params, "geometry": geometry._replace(before=common, after=common)}
     return linear.CONV_FILTER(views.embed(x, shape, starts), dy, **params)
+
+
+def without_idle_taps(node: Node, sweep: Sweep) -> Value | None:
+    """A data gradient gets zeros for the taps that reach no pixel, since the repair could not find a NaN in those."""
+    if "is_masked" in node.params or not MISSED_TAPS.applies(node):
+        return None
+    (dy, w), geometry = node.inputs, node.params["geometry"]
+    axes = [list(map(bool, taps)) for taps in geometry.reached(node.output.shape, w.shape)]
+    if all(map(all, axes)):
+        return None
+    is_used = tables.table(functools.reduce(np.logical_and.outer, axes, np.ones((1, 1), bool)), "bool")
+    return node.op(dy, where(is_used, w, 0), **node.params, is_masked=True)
 
 
 def shapes_of(node: Node) -> tuple[Shape, Shape, Shape]:

@@ -142,6 +142,7 @@ EARLY: Table = [
     ([POINTWISE], products.fold_scale),
     ([linear.MATMUL], quantized.into_product),
     ([linear.MATMUL], products.stack_shared),
+    ([linear.CONV_DATA], products.without_idle_taps),
     ([linear.CONV_FILTER], products.even_padding),
     ([linear.CONV, linear.CONV_FILTER], products.patches_as_pixels),
 ]

@@ -34,8 +34,8 @@ _NAMES = [*OPERATIONS, *["add", "mul"] * 3, "float32", "where"]
 PRODUCTS = {
     "matmul": (dnn.matmul, np.matmul),
     "conv": (lambda x, w: dnn.conv2d(x, w, padding=1), lambda x, w: reference.conv(x, w, padding=1)),
-    "transposed": (
-        lambda x, w: dnn.conv_transpose2d(x, w, padding=1),
+    "transposed": (  # padded so that it needs no repair, which would keep it from fusing
+        lambda x, w: dnn.conv_transpose2d(dnn.pad(x, (1,) * 4), w, padding=2),
         lambda x, w: reference.conv_backward_data(x.shape, w, x, padding=1),
     ),
     "none": (dnn.add, np.add),

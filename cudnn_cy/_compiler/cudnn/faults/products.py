@@ -32,10 +32,9 @@ def _is_depthwise(convolution: Node) -> bool:
 
 def _may_miss(node: Node) -> bool:
     """Whether some tap of a data gradient meets no element of the cotangent, at some pixel."""
-    (dy, w), geometry = node.inputs, node.params["geometry"]
-    sizes = node.output.shape[2:], dy.shape[2:], w.shape[2:]
-    axes = zip(*sizes, geometry.stride, geometry.before, geometry.dilation, strict=True)
-    return any(s > 1 or before < d * (k - 1) or n + before > extent for n, extent, k, s, before, d in axes)
+    shape, filters = node.output.shape, node.inputs[1].shape
+    axes = zip(shape[2:], node.params["geometry"].reached(shape, filters), strict=True)
+    return any(len(positions) < size for size, taps in axes for positions in taps)
 
 
 LOST_INFINITY = Fault(
