@@ -121,10 +121,10 @@ def test_a_tap_that_reaches_no_pixel_spoils_none(run, rng, mode):
 
 @pytest.mark.planning
 def test_the_repair_precedes_a_change_of_layout(rng):
-    """`verify=True` judges the product's own result."""
+    """`verify=True` judges the product's own result. cuDNN 9.29 runs this one in channels last."""
     x, w = (normal(rng, shape, "float16") for shape in ((2, 16, 9, 9), (16, 8, 3, 3)))
     steps = plan(lambda x, w: dnn.conv_transpose2d(x, w, padding=1, out_dtype="float32"), x, w).steps
-    assert [step.title for step in steps[-3:]] == ["conv_backward_data", "repair", "copy"]
+    assert [b.title for a, b in itertools.pairwise(steps) if a.kind == "backend"] == ["repair"]
 
 
 def test_infinite_weights_of_a_transposed_convolution_keep_their_signs(run, rng):
