@@ -11,7 +11,7 @@ from cudnn_cy._compiler import primitives
 from cudnn_cy._compiler.cudnn import recurrent as cudnn_recurrent
 from cudnn_cy._compiler.passes import attention as blocks
 from cudnn_cy._compiler.passes import costs, experts, norms, products, quantized, random, rewrites, scatters, windows
-from cudnn_cy._compiler.passes.sweep import Rule, Sweep, Table
+from cudnn_cy._compiler.passes.sweep import Rule, Sweep, Table, parts_of
 from cudnn_cy._core import dtypes
 from cudnn_cy._ir import (
     affine,
@@ -31,7 +31,7 @@ from cudnn_cy._ir import (
     views,
 )
 from cudnn_cy._ir import random as draws
-from cudnn_cy._ir.graph import Node, Value, ancestors, next_serial
+from cudnn_cy._ir.graph import Node, Value, next_serial
 from cudnn_cy._ir.pointwise import cast, widen
 from cudnn_cy._ir.quantized import DEQUANTIZE
 from cudnn_cy._ir.reduction import reduce
@@ -58,7 +58,7 @@ def _named(rule: Rule) -> Rule:
     def named(node: Node, sweep: Sweep) -> Sequence[Value] | Value | None:
         since = next_serial()
         made = rule(node, sweep)
-        for part in ancestors([made] if isinstance(made, Value) else made or (), lambda x: x.node.serial < since):
+        for part in parts_of(made, since):
             part.origin = node.origin or node.name
         return made
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from cudnn_cy._compiler import primitives
 from cudnn_cy._compiler.passes import attention, patches, products, quantized
-from cudnn_cy._compiler.passes.sweep import Rule, Sweep, Table
+from cudnn_cy._compiler.passes.sweep import Rule, Sweep, Table, parts_of
 from cudnn_cy._ir import affine, leaves, linear, promotion, views
-from cudnn_cy._ir.graph import Node, Primitive, Value, ancestors, next_serial
+from cudnn_cy._ir.graph import Node, Primitive, Value, next_serial
 from cudnn_cy._ir.pointwise import POINTWISE, cast
 from cudnn_cy._ir.reduction import REDUCE
 
@@ -118,8 +118,7 @@ def _unless_refused(rule: Rule) -> Rule:
     def optional(node: Node, sweep: Sweep) -> Sequence[Value] | Value | None:
         since = next_serial()
         made = rule(node, sweep)
-        parts = ancestors([made] if isinstance(made, Value) else made or (), lambda x: x.node.serial < since)
-        return None if any(map(sweep.context.refusal, parts)) else made
+        return None if any(map(sweep.context.refusal, parts_of(made, since))) else made
 
     return optional
 

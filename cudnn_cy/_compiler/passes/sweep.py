@@ -17,6 +17,11 @@ Rule = Callable[[Node, "Sweep"], Sequence[Value] | Value | None]
 Table = Sequence[tuple[Sequence[Primitive] | None, Rule]]  # None stands for every primitive
 
 
+def parts_of(made: Sequence[Value] | Value | None, since: int) -> list[Node]:
+    """The new nodes behind a rule's result. `since` is `next_serial()` from before the rule ran."""
+    return ancestors([made] if isinstance(made, Value) else made or (), stop=lambda value: value.node.serial < since)
+
+
 class Uses:
     """Who reads each value."""
 
@@ -70,7 +75,7 @@ class Sweep:
             made = next((made for rule in rules[node.op] if (made := rule(node, self)) is not None), None)
             if made is not None:
                 has_changed, made = True, [made] if isinstance(made, Value) else made
-                for part in ancestors(made, stop=lambda value, since=since: value.node.serial < since):  # type: ignore[misc]
+                for part in parts_of(made, since):
                     part.origin = part.origin or node.origin
             for before, after in zip(old.outputs, made or node.outputs, strict=True):
                 new[before] = after
