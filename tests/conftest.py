@@ -1,4 +1,4 @@
-"""Skips the tests that this machine cannot run, saying why."""
+"""The shared fixtures. Skips the tests that this machine cannot run, saying why."""
 
 import fcntl
 import functools
@@ -6,6 +6,7 @@ import os
 import shutil
 import tempfile
 
+import numpy as np
 import pytest
 
 
@@ -91,6 +92,11 @@ def run(request):
     from support import running
 
     return running.on_the_cpu if request.param == "cpu" else running.execute
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
 
 
 def pytest_runtest_setup(item):

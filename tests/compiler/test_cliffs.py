@@ -9,11 +9,6 @@ import cudnn_cy as dnn
 from cudnn_cy._compiler.passes import windows
 
 
-@pytest.fixture
-def rng():
-    return np.random.default_rng(0)
-
-
 def agrees(run, function, *arrays):
     check(run(function, *arrays), interpret(function, *arrays).values, arrays[0].dtype)
 

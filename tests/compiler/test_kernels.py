@@ -9,11 +9,6 @@ import cudnn_cy as dnn
 from cudnn_cy._compiler.target import Target
 
 
-@pytest.fixture
-def rng():
-    return np.random.default_rng(0)
-
-
 def kinds(function, *arrays):
     return [step.engine_kind.split()[1] for step in plan(function, *arrays).steps]
 

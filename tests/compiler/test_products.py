@@ -9,11 +9,6 @@ import cudnn_cy as dnn
 from cudnn_cy._compiler.passes import costs
 
 
-@pytest.fixture
-def rng():
-    return np.random.default_rng(0)
-
-
 @pytest.fixture(autouse=True)
 def as_if_large(monkeypatch):
     monkeypatch.setattr(costs, "HOST_BOUND_PRODUCTS", 0)

@@ -9,11 +9,6 @@ import cudnn_cy as dnn
 
 
 @pytest.fixture
-def rng():
-    return np.random.default_rng(0)
-
-
-@pytest.fixture
 def refuse():
     added = []
     yield lambda *operations, **conditions: added.append(dnn.errata.add("it is wrong", operations, **conditions))

@@ -28,11 +28,6 @@ CASES = [
 ]
 
 
-@pytest.fixture
-def rng():
-    return np.random.default_rng(0)
-
-
 def spoiled(rng, shape, dtype, layout):
     values = rng.standard_normal(shape)
     values.flat[[0, -1, *rng.integers(values.size, size=6)]] = [np.nan, np.nan, *[np.nan, np.inf, -np.inf] * 2]

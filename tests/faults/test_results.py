@@ -13,11 +13,6 @@ from cudnn_cy._compiler.cudnn import recurrent
 from cudnn_cy._ir import attention
 
 
-@pytest.fixture
-def rng():
-    return np.random.default_rng(0)
-
-
 def with_gradients(function, count=None):
     def both(*xs):
         y, pullback = dnn.vjp(lambda *varying: function(*varying, *xs[len(varying) :]), *xs[:count])

@@ -12,11 +12,6 @@ from cudnn_cy._compiler.context import Strategy
 FUSING = Strategy(compiled_epilogues=True)  # which autotune tries
 
 
-@pytest.fixture
-def rng():
-    return np.random.default_rng(0)
-
-
 @pytest.mark.parametrize("padding", [((1, 1), (1, 0)), ((1, 1), (0, 1))])
 def test_the_gradient_of_a_filter_with_uneven_padding(run, rng, padding):
     x, dy = (normal(rng, shape, layout="channels_last") for shape in ((1, 3, 3, 5), (1, 3, 1, 4)))
