@@ -189,6 +189,11 @@ def ancestors(values: Iterable[Value], stop: Callable[[Value], bool] = lambda va
     return sorted(seen, key=lambda node: node.serial)
 
 
+def made_since(values: Iterable[Value], serial: int) -> list[Node]:
+    """Those of the `ancestors` that are not older than `serial`."""
+    return ancestors(values, stop=lambda value: value.node.serial < serial)
+
+
 def substitute(values: Sequence[Value], mapping: Mapping[Value, Value]) -> list[Value]:
     """`values` computed from the replacements in `mapping`, which have the shapes and dtypes of what they replace."""
     new = dict(mapping)

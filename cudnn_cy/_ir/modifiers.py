@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from cudnn_cy._ir.graph import Node, Value, ancestors
+from cudnn_cy._ir.graph import Node, Value, ancestors, made_since
 from cudnn_cy._ir.leaves import LITERAL, literal, literal_value
 from cudnn_cy._ir.pointwise import COMPARISONS, LOGICAL, POINTWISE, cast
 from cudnn_cy._ir.sampling import LAID_OUT_LIKE
@@ -32,7 +32,7 @@ def _is_worth_repeating(value: Value) -> bool:
 def extract(result: Value, score: Value, positions: Sequence[Value]) -> tuple[Modifier, list[Value]]:
     """The steps from `score` and the positions of queries and keys to `result`, and the other arrays that they read."""
     result, varying = _without_models(result, score), {score}
-    for node in ancestors([result], stop=lambda value: value.node.serial <= score.node.serial):
+    for node in made_since([result], score.node.serial + 1):
         if not varying.isdisjoint(node.inputs):
             if node.op is not POINTWISE and not (node.op in VIEWS and _is_identity(node.output)):
                 raise ValueError(f"score_mod may apply only elementwise functions to the score, not {node.name}")
@@ -72,7 +72,7 @@ def extract(result: Value, score: Value, positions: Sequence[Value]) -> tuple[Mo
 def _without_models(result: Value, score: Value) -> Value:
     """`full_like` and its kin take only a shape and a layout from the score."""
     new: dict[Value, Value] = {}
-    for node in ancestors([result], stop=lambda value: value.node.serial <= score.node.serial):
+    for node in made_since([result], score.node.serial + 1):
         inputs = tuple(new.get(x, x) for x in node.inputs)
         if node.op is LAID_OUT_LIKE:
             new[node.output] = inputs[1]

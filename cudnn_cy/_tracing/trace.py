@@ -18,7 +18,7 @@ import numpy as np
 from cudnn_cy._compiler.policy import Policy
 from cudnn_cy._core import dtypes, inspection, pickling, stand_ins
 from cudnn_cy._ir import leaves
-from cudnn_cy._ir.graph import Program, Shape, Value, ancestors
+from cudnn_cy._ir.graph import Program, Shape, Value, made_since
 from cudnn_cy._ir.pointwise import cast
 from cudnn_cy._ir.views import RESHAPE, VIEWS
 from cudnn_cy._tracing import nests
@@ -255,8 +255,7 @@ class Trace:
         return tensor
 
     def keep_effects(self, values: Iterable[Value], since: int) -> None:
-        nodes = ancestors(values, stop=lambda value: value.node.serial < since)
-        self.effects.extend(node.output for node in nodes if node.op.effect)
+        self.effects.extend(node.output for node in made_since(values, since) if node.op.effect)
 
     def store_results(self, results: Any, out: Any, name: str) -> Any:
         """Writes `results` to the tensors of `out`, and gives what the call returns: `out`, where that is not None."""

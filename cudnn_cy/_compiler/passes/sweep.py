@@ -10,7 +10,7 @@ from cudnn_cy._compiler.context import Context
 from cudnn_cy._compiler.passes.orders import Orders
 from cudnn_cy._compiler.places import Place
 from cudnn_cy._ir import leaves
-from cudnn_cy._ir.graph import Node, Primitive, Program, Value, ancestors, next_serial
+from cudnn_cy._ir.graph import Node, Primitive, Program, Value, made_since, next_serial
 
 # Gives the values that replace a node's outputs, or None to keep it. Its operands are already rewritten.
 Rule = Callable[[Node, "Sweep"], Sequence[Value] | Value | None]
@@ -19,7 +19,7 @@ Table = Sequence[tuple[Sequence[Primitive] | None, Rule]]  # None stands for eve
 
 def parts_of(made: Sequence[Value] | Value | None, since: int) -> list[Node]:
     """The new nodes behind a rule's result. `since` is `next_serial()` from before the rule ran."""
-    return ancestors([made] if isinstance(made, Value) else made or (), stop=lambda value: value.node.serial < since)
+    return made_since([made] if isinstance(made, Value) else made or (), since)
 
 
 class Uses:

@@ -8,7 +8,7 @@ from typing import Any
 from cudnn_cy._compiler.passes import norms
 from cudnn_cy._ir.attention import ATTENTION, Operands
 from cudnn_cy._ir.gradients import backward
-from cudnn_cy._ir.graph import Node, Value, ancestors, next_serial, substitute
+from cudnn_cy._ir.graph import Value, made_since, next_serial, substitute
 from cudnn_cy._ir.normalization import NORM
 from cudnn_cy._ir.pointwise import cast
 from cudnn_cy._ir.views import RESHAPE, full, reshape
@@ -20,19 +20,15 @@ def _tensor(value: Value) -> Any:
     return new_tensor(value, trace_of(()))
 
 
-def _since(values: Sequence[Value], serial: int) -> list[Node]:
-    return ancestors(values, stop=lambda value: value.node.serial < serial)
-
-
 def _replaced(values: Sequence[Value], mapping: dict[Value, Value], serial: int) -> list[Value]:
     """As `substitute`, but nothing older than `serial` is copied."""
-    read = [*values, *(x for node in _since(values, serial) for x in node.inputs)]
+    read = [*values, *(x for node in made_since(values, serial) for x in node.inputs)]
     return substitute(values, {x: x for x in read if x.node.serial < serial} | mapping)
 
 
 def _statistics(result: Value, serial: int) -> Sequence[Value]:
     """The mean and the inverse deviation of a norm, or the log-sum-exp of fused attention."""
-    return next((node.outputs[1:3] for node in _since([result], serial) if node.op in (NORM, ATTENTION)), ())
+    return next((node.outputs[1:3] for node in made_since([result], serial) if node.op in (NORM, ATTENTION)), ())
 
 
 def with_statistics(function: Callable[[], Any]) -> tuple[list[Any], list[Any]]:
@@ -47,7 +43,7 @@ def from_statistics(function: Callable[[], Any], statistics: Sequence[Any]) -> A
     serial = next_serial()
     result = function().value
     known = {}
-    for node in (node for node in _since([result], serial) if node.op is NORM):
+    for node in (node for node in made_since([result], serial) if node.op is NORM):
         like, *given = node.outputs[1], *(reshape(x.value, node.outputs[1].shape) for x in statistics)
         mean, inverse = [full(like.shape, 0, like.dtype), *(cast(x, like.dtype) for x in given)][-2:]
         known[node.output] = norms.normalized(node, mean, inverse, by_channel=node.name == "group_norm")
@@ -58,7 +54,7 @@ def with_draw(attend: Callable[[], Any], draw: Any) -> Any:
     """Fused attention whose dropout follows from the two integers in `draw`."""
     serial = next_serial()
     result = attend().value
-    (node,) = (node for node in _since([result], serial) if node.op is ATTENTION)
+    (node,) = (node for node in made_since([result], serial) if node.op is ATTENTION)
     own = Operands.of(node.inputs, node.params["settings"]).draw
     assert own is not None
     return _tensor(_replaced([result], {own: draw.value}, serial)[0])
