@@ -98,3 +98,27 @@ def test_recurrent_layers(bench):
 def test_running_statistics(bench):
     layers = nn.InstanceNorm1d(4, track_running_stats=True), nn.BatchNorm1d(4, affine=False)
     assert_like_eager(bench, Lambda(lambda layers, x: [layer(x) for layer in layers], *layers), (randn(3, 4, 5),))
+
+
+def _hidden(*shape):
+    """A mask that leaves the first key to each query."""
+    return (torch.rand(shape) < 0.4) & (torch.arange(shape[-1]) > 0)
+
+
+@pytest.mark.parametrize(("activation", "norm_first"), [("relu", False), ("gelu", True)])
+def test_transformer_layers_in_inference(bench, activation, norm_first):
+    """Without gradients, each of these layers is one operator of PyTorch's."""
+
+    def function(layers, x, of_pairs, of_heads, of_keys):
+        encoder, attention = layers
+        masks = [(None, None), (of_pairs, None), (None, of_keys), (of_heads, of_keys)]
+        found = [encoder(x, *pair) for pair in masks] + [attention(x, x, x, need_weights=False)[0]]
+        return found, attention(x, x, x, of_keys), attention(x, x, x, attn_mask=of_pairs, average_attn_weights=False)
+
+    encoder = nn.TransformerEncoderLayer(8, 2, 12, 0.1, activation, batch_first=True, norm_first=norm_first)
+    model = Lambda(function, encoder, nn.MultiheadAttention(8, 4, batch_first=True)).eval().requires_grad_(False)
+    for parameter in model.parameters():
+        parameter += torch.randn_like(parameter) * 0.1
+    with torch.no_grad():
+        batch = randn(3, 5, 8), _hidden(5, 5), _hidden(6, 5, 5), _hidden(3, 5)
+        assert_like_eager(bench, model, batch, eager="cpu", fullgraph=True)

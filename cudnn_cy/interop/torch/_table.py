@@ -20,6 +20,7 @@ from cudnn_cy._ir.views import RESHAPE
 from cudnn_cy._ops.recurrent import recurrent
 from cudnn_cy._tracing import nests
 from cudnn_cy._tracing.staged import restored
+from cudnn_cy.interop.torch import _transformer
 from cudnn_cy.interop.torch._pullbacks import from_statistics, pullback, with_draw, with_statistics
 from cudnn_cy.interop.torch._whole_calls import statistics_of, whole_call
 
@@ -351,6 +352,8 @@ MATMULS = _add(
         "linear": dnn.linear,
         "addmm baddbmm": _add_product,
         "scaled_dot_product_attention": _attention,
+        "_native_multi_head_attention": _transformer.attention,
+        "_transformer_encoder_layer_fwd": _transformer.encoder_layer,
     }
 )
 RECURRENTS = _add(
