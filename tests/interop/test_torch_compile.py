@@ -1,6 +1,7 @@
 """torch.compile(backend="cudnn_cy") behaves as eager PyTorch does. Most tests run both with a GPU and without."""
 
 import copy
+import math
 import tomllib
 from importlib.metadata import EntryPoint
 
@@ -13,8 +14,9 @@ torch = pytest.importorskip("torch")
 
 from support.peers import torch_backend  # noqa: E402
 from support.peers.torch_backend import Lambda, assert_close, assert_like_eager, randn, step  # noqa: E402
+from torch._functorch.aot_autograd import make_boxed_func  # noqa: E402
 
-from cudnn_cy.interop.torch import _backend, _numbers, _partition, _segment, _translation, _wholes  # noqa: E402
+from cudnn_cy.interop.torch import _backend, _constants, _partition, _segment, _translation, _wholes  # noqa: E402
 
 nn, F = torch.nn, torch.nn.functional
 
@@ -154,6 +156,47 @@ def test_numbers_on_the_host_join_the_graph(bench):
     assert all(x.ndim for _, args in bench.calls for x in args)
 
 
+def with_tables(x):
+    """They are made on the host. The truncation depends on the last bit of the logarithm."""
+    distances = (torch.arange(x.shape[0])[:, None] - torch.arange(64)).abs() + 1
+    buckets = (torch.log(distances / 8) / math.log(16) * 8).long().clamp(0, x.shape[1] - 1)
+    signs = torch.tensor([1.0, -1.0, 2.0]).to(x)
+    return x.gather(1, buckets.to(x.device)).sin(), x[:, torch.arange(3) * 2] * signs, signs
+
+
+@pytest.mark.parametrize("needs_gradient", [False, True])
+def test_tables_on_the_host_become_constants(on_cpu, monkeypatch, needs_gradient):
+    """PyTorch's device without data stands for the GPU."""
+    partitions, x = [], torch.empty(5, 7, device="meta", requires_grad=needs_gradient)
+    monkeypatch.setattr(_backend, "DEVICE_TYPE", "meta")
+
+    def only_divide(self, kind, module, examples):
+        if kind == "inference":
+            _constants.move_constants(module.graph, "meta")
+        partitions.append(_partition.partition(module.graph, "meta"))
+        module.recompile()
+        return make_boxed_func(module.forward)
+
+    monkeypatch.setattr(_backend._Compiler, "compile", only_divide)
+    results = on_cpu.compile(with_tables)(x)
+    if needs_gradient:
+        sum(y.sum() for y in results).backward()
+    assert [parts.fallbacks for parts in partitions] == [{}] * (1 + needs_gradient)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_tables_from_the_host_are_those_of_eager(on_gpu, mode):
+    compiled = assert_like_eager(on_gpu, Lambda(with_tables), *[(randn(5, 7),) for _ in range(3)], mode=mode)
+    x = randn(5, 7).cuda()
+    with torch.no_grad():
+        for _ in range(3):
+            results = compiled(x)
+            assert_close(results, with_tables(x))
+            results[2].zero_()
+    assert not on_gpu.messages
+
+
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a build of PyTorch for CUDA")
 def test_a_cuda_graph_has_no_fallback():
     """Fake tensors make PyTorch trace what it would on a GPU."""
@@ -173,7 +216,7 @@ def test_a_cuda_graph_has_no_fallback():
     export = torch._functorch.aot_autograd.aot_export_module
     with _wholes.kept_whole("cuda"), torch.no_grad():
         module, _ = export(model, (x,), trace_joint=False, decompositions=_translation.decompositions())
-    _numbers.move_numbers(module.graph, "cuda")
+    _constants.move_constants(module.graph, "cuda")
     parts = _partition.partition(module.graph, "cuda")
     assert parts.fallbacks == {}
     assert set(parts.ours.values()) == {0, 1}  # the convolution may use TF32, and the matmuls may not

@@ -13,7 +13,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from cudnn_cy._tracing.options import checked
 from cudnn_cy.interop.torch._assembly import assemble
-from cudnn_cy.interop.torch._numbers import move_numbers
+from cudnn_cy.interop.torch._constants import move_constants
 from cudnn_cy.interop.torch._partition import STORE, partition
 from cudnn_cy.interop.torch._recomputation import recompute_norms
 from cudnn_cy.interop.torch._translation import decompositions, value_of
@@ -43,7 +43,7 @@ class _Compiler:
 
     def compile(self, kind: str, module: Any, examples: Sequence[Any]) -> Callable[[list[Any]], Any]:
         if kind == "inference":
-            move_numbers(module.graph, DEVICE_TYPE)
+            move_constants(module.graph, DEVICE_TYPE)
         parts = partition(module.graph, DEVICE_TYPE)
         if parts.device is None:
             _logger.warning("The %s graph runs in PyTorch: it has no tensor on a GPU.", kind)
@@ -73,8 +73,8 @@ class _Compiler:
 
 
 def _divide(joint: Any, *args: Any, **kwargs: Any) -> Any:
-    """Into the forward and the backward graph. Numbers move first, or the second would get them as inputs."""
-    move_numbers(joint.graph, DEVICE_TYPE)
+    """Into the forward and the backward graph. Constants move first, or the second would get them as inputs."""
+    move_constants(joint.graph, DEVICE_TYPE)
     recompute_norms(joint.graph)
     joint.recompile()
     return min_cut_rematerialization_partition(joint, *args, **kwargs)
