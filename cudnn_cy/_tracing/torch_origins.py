@@ -16,10 +16,12 @@ from cudnn_cy._tracing import nests
 from cudnn_cy._tracing.trace import Traced
 
 _RANDOM = re.compile(
-    r"rand|normal_?$|uniform|bernoulli|nomial|poisson|dropout|exponential|standard_gamma|dirichlet|gumbel|geometric|cauchy"
+    r"rand|normal_?$|uniform|bernoulli|nomial|poisson|dropout|exponential|standard_gamma|dirichlet|gumbel|geometric"
+    r"|cauchy|rrelu|fractional"
 )
-_READS = re.compile(r"item|tolist|numpy|equal|allclose|(is_)?nonzero|__(array|float|int|bool|index|contains)__")
-_WRITES = re.compile(r"__setitem__|__i(add|sub|mul|\w*div|mod|pow|and|x?or)__|(?!requires_grad|detach)[a-z]\w*_")
+_READS = re.compile(r"item|tolist|numpy|equal|allclose|(is_)?nonzero|__(array|float|int|bool|index|complex|contains)__")
+_WRITES = re.compile(r"__setitem__|__i(add|sub|mul|\w*div|mod|pow|and|x?or)__|(?!requires_grad|detach)_?[a-z]\w*_")
+_NORMS = {"batch_norm": "training", "instance_norm": "use_input_stats"}  # the switch with which they write statistics
 
 
 class Origins:
@@ -36,20 +38,19 @@ class Origins:
         return not self.is_fixed.get(storage_of(tensor), True)
 
     def _run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        tensor, name = sys.modules["torch"].Tensor, getattr(function, "__name__", "")
+        tensor, name = sys.modules["torch"].Tensor, getattr(function, "__name__", "").partition(".")[0]
         leaves = nests.leaves((args, kwargs))
         sources = [storage_of(x) for x in leaves if isinstance(x, tensor)]
         # Of some operands only the shape, dtype or device counts.
         is_like = name.endswith("_like") or name.startswith("new_")
         read = sources[1:] if is_like else sources[:1] if name == "to" or name.endswith("_as") else sources
         is_fixed = all(self.is_fixed.get(x, False) for x in read) and not _RANDOM.search(name)
-        if _READS.fullmatch(name) and not is_fixed:
+        if (_READS.fullmatch(name) or (name == "__format__" and args[1])) and not is_fixed:
             raise ValueError(
                 f"{self.name}: it reads a tensor's elements through {name} while it is traced. That happens only once, "
                 "so later calls would use stale values. Use the tensor itself, or read it outside the function."
             )
-        targets = nests.leaves(kwargs.get("out", leaves[:1] if _WRITES.fullmatch(name) else ()))
-        written = [storage_of(x) for x in targets if isinstance(x, tensor)]
+        written = [storage_of(x) for x in nests.leaves(_targets(function, name, args, kwargs)) if isinstance(x, tensor)]
         if not self.is_fixed.keys() >= set(written) and not any(isinstance(x, Traced) for x in leaves):
             raise ValueError(
                 f"{self.name}: PyTorch's {name} writes to a tensor while the function is traced. That happens only "
@@ -62,6 +63,16 @@ class Origins:
         for storage in {*made} - {*sources} | {*written} & self.is_fixed.keys():
             self.is_fixed[storage] = is_fixed and all(others)
         return result
+
+
+def _targets(function: Any, name: str, args: Any, kwargs: Any) -> Any:
+    """The nest of tensors that a call overwrites."""
+    if "out" in kwargs:
+        return kwargs["out"]
+    if name in _NORMS and kwargs.get(_NORMS[name]):
+        return args[1:3], kwargs.get("running_mean"), kwargs.get("running_var")
+    is_rebinding = name == "__set__" and getattr(function.__self__, "__name__", "") == "data"
+    return (args or [*kwargs.values()])[:1] if _WRITES.fullmatch(name) or kwargs.get("inplace") or is_rebinding else ()
 
 
 def storage_of(tensor: Any) -> int:
