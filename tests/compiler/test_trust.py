@@ -291,9 +291,9 @@ SHOWN = {
     *("lost infinity", "lost infinity with a bias", "approximate GELU", "rough Winograd", "float16 sums"),
     *("silent TF32", "wider gradient", "loose match", "channels first", "dropped NaN", "steep leaky ReLU"),
     *("single pixels", "negative scale", "shared mask row", "huge mask", "padded keys"),
-    *("mixed groups", "zero taps", "zero cotangents", "spreading tiles"),
+    *("mixed groups", "zero taps", "missed taps", "zero cotangents", "spreading tiles", "leaky padding"),
 }
-MISSED = {"huge mask"}
+MISSED = {"huge mask", "missed taps"}  # the second is in a lone step, which has no unfused route
 
 
 @pytest.mark.gpu
@@ -303,8 +303,7 @@ def test_the_doctor_finds_the_faults_and_no_wrong_result():
     assert report.endswith("No wrong result."), report
     if "cuDNN 9.19." in report and "compute capability 9.0" in report:
         assert set(re.findall(r"(?m)^  (.+?)  +right; cuDNN shows it", report)) >= SHOWN
-        missed = set(re.findall(r"(?m)^  (.+?)  +right; .* misses it", report))
-        assert missed - {"missed taps"} == MISSED  # that one is no fault of a fused step, so no check sees it
+        assert set(re.findall(r"(?m)^  (.+?)  +right; .* misses it", report)) == MISSED
 
 
 @pytest.mark.planning
