@@ -4,7 +4,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from support.peers.torch_backend import Lambda, assert_like_eager, randn  # noqa: E402
+from support.peers.torch_backend import Lambda, assert_close, assert_like_eager, randn  # noqa: E402
 
 nn, F = torch.nn, torch.nn.functional
 
@@ -86,6 +86,17 @@ def test_functions(on_cpu, function):
 def test_saved_statistics_on_the_gpu(on_gpu, function):
     # On a GPU, PyTorch's weight norm has only the digits of float32.
     assert_like_eager(on_gpu, Lambda(function), (randn(2, 4, 6, 6), randn(2, 4, 6, 6)), tolerance=1e-6, fullgraph=True)
+
+
+def test_integers_become_floats_before_any_arithmetic(bench):
+    def function(*xs):
+        return [f(x) for x in xs for f in (torch.expm1, torch.log1p, torch.exp2)], torch.log1p(xs[0] + 250)
+
+    xs = [
+        torch.arange(6, device=bench.device).to(dtype) for dtype in (torch.uint8, torch.int8, torch.int64, torch.bool)
+    ]
+    assert_close(bench.compile(function)(*xs), function(*xs), 1e-6)
+    assert not bench.messages
 
 
 def test_recurrent_layers(bench):

@@ -44,7 +44,7 @@ def _namesakes(names: str) -> dict[str, Rule]:
 
 
 def _wide(x: Any) -> Any:
-    return x.to(promotion.accumulator(x.dtype))
+    return x.to(promotion.accumulator(x.dtype) if dtypes.is_floating(x.dtype) else "float32")
 
 
 def _along(x: Any, dim: int, item: int | slice) -> tuple[Any, ...]:
