@@ -308,6 +308,21 @@ def test_the_gradient_has_the_mask_of_its_forward_pass(bench, name, recomputes):
     assert recomputes or not bench.messages, bench.messages
 
 
+def test_whole_operators_have_second_derivatives(bench):
+    def energy(y):
+        found = [F.layer_norm(y, (4,), y[0, 0]), F.group_norm(y, 1), F.max_pool1d(y, 2), F.interpolate(y, 8)]
+        found += [F.scaled_dot_product_attention(y, y, y), F.cross_entropy(y, y.argmin(1))]
+        return sum(each.sin().sum() for each in found)
+
+    @torch.compiler.allow_in_graph
+    def forces(x, w):
+        return torch.autograd.grad(energy(x @ w), x, create_graph=True)[0]
+
+    inputs = [randn(*shape).to(bench.device) for shape in ((2, 3, 4), (4, 4))]
+    model = Lambda(lambda x, w: forces(x, w).square())
+    assert_close(step(model, bench.compile(model, fullgraph=True), inputs), step(model, model, inputs), 1e-7)
+
+
 def test_checkpointing(bench):
     def function(layers, x):
         return torch.utils.checkpoint.checkpoint(layers[0], x, use_reentrant=False).sum(1)

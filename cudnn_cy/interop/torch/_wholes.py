@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
@@ -119,9 +120,27 @@ class _Whole(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
         operands = list(ctx.saved_tensors) or [cotangents[0].new_zeros(ctx.shape)]
+        needed = ctx.needs_input_grad[3:]
+        if torch.is_grad_enabled():  # create_graph=True
+            return None, None, None, *_differentiable_gradients(ctx.call, operands, ctx.sizes, needed, cotangents)
         gradients = _BACKWARD(ctx.call, operands, ctx.sizes, ctx.results, ctx.statistics, list(cotangents))
-        pairs = zip(gradients, ctx.needs_input_grad[3:], strict=True)
+        pairs = zip(gradients, needed, strict=True)
         return None, None, None, *(gradient if is_needed else None for gradient, is_needed in pairs)
+
+
+def _differentiable_gradients(
+    call: str, operands: Sequence[Any], sizes: Sequence[Any], needed: Sequence[bool], cotangents: Sequence[Any]
+) -> list[Any]:
+    """Those of PyTorch's own operator, since `whole_backward` has no derivative."""
+    apart = [x.view_as(x) for x in operands]  # one tensor may be two of the operands
+    varying = [x if x.requires_grad else x.requires_grad_() for x in itertools.compress(apart, needed)]
+    name, args, kwargs = whole_call(call, apart, sizes)
+    if "draw" in kwargs:
+        raise NotImplementedError("cudnn_cy: half-precision attention with dropout has no second derivative.")
+    with _taking(None), torch.autocast(apart[0].device.type, enabled=False):  # the operands are cast already
+        results = nests.leaves(operator_of(name)(*args, **kwargs))
+    gradients = iter(torch.autograd.grad(results, varying, cotangents, create_graph=True, allow_unused=True))
+    return [next(gradients) if is_needed else None for is_needed in needed]
 
 
 def _as_whole(name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
