@@ -198,6 +198,13 @@ def test_torch_func(make):
         torch.testing.assert_close(each(lambda *xs: fused_block(*xs).sum()), each(lambda *xs: block(F, *xs).sum()))
 
 
+def test_a_vectorized_jacobian_names_its_alternative(make):
+    (x,) = make((3,))
+    with pytest.raises(ValueError, match=r"vectorize=True.*torch\.func\.jacrev"):
+        torch.autograd.functional.jacobian(dnn.tanh, x, vectorize=True)
+    torch.testing.assert_close(torch.func.jacrev(dnn.tanh)(x), torch.func.jacrev(torch.tanh)(x))
+
+
 @pytest.mark.gpu
 def test_random_numbers_in_transformations(on_gpu):
     x = torch.ones(4, 256, device="cuda", requires_grad=True)

@@ -110,6 +110,11 @@ def _gradients(ctx: Any, needed: Sequence[bool], cotangents: Sequence[Any]) -> l
     reached = functools.reduce(operator.or_, (call.staged.sources[i] for i in seeded), 0)
     varying = tuple(i for i, is_needed in enumerate(needed) if is_needed and reached >> i & 1)
     if seeded and varying:
+        if any(torch._C._functorch.is_legacy_batchedtensor(cotangents[i]) for i in seeded):
+            raise ValueError(
+                f"{call.staged._name}: its gradient cannot take the batches of vectorize=True or "
+                "is_grads_batched=True. Use torch.func.jacrev or torch.vmap."
+            )
         given = (cotangents[i] for i in seeded)
         operands = [*ctx.saved_tensors, *(dy if dy.layout == torch.strided else dy.to_dense() for dy in given)]
         pullback = call.staged.pullback(call.saved, seeded, varying)
