@@ -198,6 +198,11 @@ def test_torch_func(make):
         torch.testing.assert_close(each(lambda *xs: fused_block(*xs).sum()), each(lambda *xs: block(F, *xs).sum()))
 
 
+def test_vmap_takes_an_empty_batch(make):
+    x, w = make((0, 3), (2, 3))
+    assert_same(*(torch.vmap(f.linear, (0, None))(x, w) for f in (dnn, F)), [x, w])
+
+
 def test_a_vectorized_jacobian_names_its_alternative(make):
     (x,) = make((3,))
     with pytest.raises(ValueError, match=r"vectorize=True.*torch\.func\.jacrev"):

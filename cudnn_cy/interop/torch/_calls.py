@@ -158,6 +158,10 @@ class _Transformed(torch.autograd.Function):  # type: ignore[misc]
         """One call for each entry of the batch."""
         if call.staged.is_random and info.randomness != "different":
             raise RuntimeError(f"{call.staged._name}: it draws random numbers, so vmap needs randomness='different'.")
+        if not info.batch_size:
+            nothing = torch.cat([x.flatten()[:0] for x in tensors])  # through which each gets a gradient of zeros
+            empty = [nothing.to(getattr(torch, y.dtype)).reshape(0, *y.shape) for y in call.staged.program.outputs]
+            return tuple(empty), (0,) * len(empty)
         columns = [
             [x] * info.batch_size if axis is None else x.unbind(axis) for x, axis in zip(tensors, axes[1:], strict=True)
         ]
