@@ -14,15 +14,21 @@ _READERS_OF_ALL = {"vars", "__dict__", "asdict", "astuple", "attrgetter"}
 _VARIABLES = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _LOADS = (*_VARIABLES, "LOAD_ATTR")
-_CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
+_CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT")
 _COLLECTORS = {"append", "add", "extend", "appendleft"}
 _FILLER = ("EXTENDED_ARG", "TO_BOOL", "NOT_TAKEN", "NOP")
+
+
+class Import(NamedTuple):
+    variable: str
+    module: str  # a relative one starts with its dots
+    path: tuple[str, ...]  # the attributes that lead from the module to the variable's value
 
 
 class Names(NamedTuple):
     globals: frozenset[str]
     attributes: frozenset[str]
-    modules: frozenset[str]
+    imports: frozenset[Import]
     fragments: frozenset[str]  # of names that are put together for getattr; "" stands for any
     items: frozenset[tuple[str, Any]]  # each name[constant]
     wholes: frozenset[str]  # the names that are used in another way
@@ -58,7 +64,7 @@ def names_in(code: types.CodeType) -> Names:
     reads |= computed | fields | named("LOAD_SUPER_ATTR", "IMPORT_FROM")
     decisions = {use.opname for value, use in itertools.pairwise(steps) if _decides(value, use)}
     uses = wholes, reads, _paths(steps), computed | set(_callees(steps)), decisions
-    own = found | computed, attributes, named("IMPORT_NAME"), fragments, items, *uses
+    own = found | computed, attributes, set(_imports(steps)), fragments, items, *uses
     inner = [names_in(each) for each in code.co_consts if isinstance(each, types.CodeType)]
     return Names(*(frozenset().union(*parts) for parts in zip(own, *inner, strict=True)))
 
@@ -67,6 +73,18 @@ def _fields(code: types.CodeType) -> set[str]:
     """The attributes that its format strings name, as "{0.scale}" does."""
     paths = (path for text in code.co_consts if type(text) is str for path in re.findall(r"\{\w*\.([\w.]+)", text))
     return {name for path in paths for name in path.split(".")}
+
+
+def _imports(steps: Sequence[dis.Instruction]) -> Iterator[Import]:
+    for at in (at for at, step in enumerate(steps) if step.opname == "IMPORT_NAME"):
+        level, members, module = (step.argval for step in steps[at - 2 : at + 1])
+        stores = (step.argval for step in steps[at:] if step.opname.startswith("STORE_"))
+        variables = (each if isinstance(each, str) else each[0] for each in stores)
+        if members:
+            yield from (Import(next(variables), "." * level + module, (each,)) for each in members)
+        else:  # `import a.b` binds a, and `import a.b as c` its attribute b
+            package, *path = module.split(".")
+            yield Import(next(variables), package, tuple(path) if steps[at + 1].opname == "IMPORT_FROM" else ())
 
 
 def _is_subscript(step: dis.Instruction) -> bool:
@@ -92,9 +110,11 @@ def _callees(steps: Sequence[dis.Instruction]) -> Iterator[str]:
 
 def _paths(steps: Sequence[dis.Instruction]) -> Iterator[tuple[str, ...]]:
     for at, step in enumerate(steps):
-        if step.opname in _VARIABLES or (step.opname.startswith("LOAD_FAST") and isinstance(step.argval, str)):
+        if step.opname in _VARIABLES or "LOAD_FAST" in step.opname:
+            *others, last = [step.argval] if isinstance(step.argval, str) else step.argval  # two, from Python 3.13 on
+            yield from ((each,) for each in others)
             following = (steps[n] for n in range(at + 1, len(steps)))
-            yield step.argval, *(x.argval for x in itertools.takewhile(lambda x: x.opname in _ATTRIBUTES, following))
+            yield last, *(x.argval for x in itertools.takewhile(lambda x: x.opname in _ATTRIBUTES, following))
 
 
 def _updates(steps: Sequence[dis.Instruction]) -> Iterator[int]:

@@ -10,6 +10,7 @@ import array
 import collections
 import contextvars
 import functools
+import importlib.util
 import operator
 import sys
 import threading
@@ -66,6 +67,14 @@ def _is_foreign_code(value: Any) -> bool:
 
 def _is_slot(member: object) -> bool:
     return isinstance(member, types.MemberDescriptorType)
+
+
+def _absolute(module: str, scope: Mapping[str, Any]) -> str:
+    """The name of the module that an import means, in code with these globals."""
+    try:
+        return importlib.util.resolve_name(module, scope.get("__package__"))
+    except ImportError:
+        return module
 
 
 class Reach:
@@ -211,7 +220,7 @@ class Reach:
             return
         names = names_in(code)
         if code.co_name in _PROTOCOL_METHODS and _is_installed(code):
-            names = names._replace(globals=frozenset(), modules=frozenset(), callees=frozenset())
+            names = names._replace(globals=frozenset(), imports=frozenset(), callees=frozenset())
         self.names |= names.attributes
         self.globals |= names.globals
         self.fragments |= names.fragments
@@ -226,17 +235,26 @@ class Reach:
             self._guard(Kind.CELL, cell, None, name, name)
         for name in names.globals & function.__globals__.keys():
             self._guard(Kind.ITEM, function.__globals__, name, name, name)
-        self._pending += function.__defaults__, function.__kwdefaults__, *map(sys.modules.get, names.modules)
-        scope = {name: sys.modules.get(name) for name in names.modules}
-        scope |= {name: function.__globals__[name] for name in names.globals & function.__globals__.keys()}
+        self._pending += function.__defaults__, function.__kwdefaults__
+        scope = {name: function.__globals__[name] for name in names.globals & function.__globals__.keys()}
         for name, cell in zip(code.co_freevars, cells, strict=True):
             scope[name] = self.guards[Kind.CELL, id(cell), None].expected
-        owners = [scope.get(name) for name, *path in names.paths if "grad" in path]
+        imported = {each.variable for each in names.imports} - scope.keys()
+        paths = {path for path in names.paths if path[0] not in imported}
+        for variable, relative, path in names.imports:
+            scope[relative] = self._module(_absolute(relative, function.__globals__))
+            paths |= {(relative, *path, *rest) for name, *rest in names.paths if name == variable}
+        owners = [scope.get(name) for name, *path in paths if "grad" in path]
         is_function = bool(owners) and all(type(each) is types.ModuleType for each in owners)  # as in cudnn_cy.grad
         self._of_tensors |= names.attributes & {"requires_grad", *["grad"] * (not is_function)}
-        for name, *path in names.paths:
+        for name, *path in paths:
             if name in scope:
                 self._setting(scope[name], tuple(path), name)
+
+    def _module(self, name: str) -> object:
+        if name in sys.modules:  # if not, the trace may be about to import it
+            self._guard(Kind.ITEM, sys.modules, name, f"the module {name}")
+        return sys.modules.get(name)
 
     def _setting(self, root: object, path: tuple[str, ...], name: str) -> None:
         library, key = outside.library_of(root), (Kind.RESULT, 0, (id(root), path))

@@ -11,6 +11,7 @@ import itertools
 import os
 import pathlib
 import random
+import sys
 import threading
 import time
 import types
@@ -122,6 +123,26 @@ def setting(name, value=5.0):
     return lambda holder: setattr(holder, name, value)
 
 
+def in_a_package(*lines):
+    """A function of the module rates.model with that body. RATE changes in the package, and in rates.config."""
+
+    def case():
+        package, config, model = map(types.ModuleType, ("rates", "rates.config", "rates.model"))
+        sys.modules.update({"rates": package, "rates.config": config})
+        package.__path__, package.config, model.__package__ = [], config, "rates"
+        package.TOP = config.RATE = 2.0
+        os.environ["CUDNN_CY_TEST_RATE"] = "2"
+        exec("import importlib, sys\ndef function(x):\n    " + "\n    ".join(lines), vars(model))
+
+        def change():
+            package.TOP = config.RATE = model.LATE = 5.0
+            os.environ["CUDNN_CY_TEST_RATE"] = "5"
+
+        return model.function, change
+
+    return case
+
+
 CASES = {
     "a cell": of_a_cell,
     "a global of a helper": of_a_global,
@@ -176,6 +197,13 @@ CASES = {
     "a field of a format": held_by(Model, lambda m, x: x * float("{0.scale}".format(m)), setting("scale")),  # noqa: UP030, UP032
     "an array of the standard library": held_by(
         lambda: array.array("f", [2]), lambda a, x: x * a[0], lambda a: a.insert(0, 5)
+    ),
+    "a relative import": in_a_package("from .config import RATE", "return x * RATE"),
+    "one of a module": in_a_package("from . import config", "return x * config.RATE"),
+    "the package of an import": in_a_package("import rates.config", "return x * rates.TOP"),
+    "an import with a new name": in_a_package("import rates.config as c", "return x * c.RATE"),
+    "an imported getter": in_a_package(
+        "from os import sep, getenv as get", "return x * int(get('CUDNN_CY_TEST_RATE'))"
     ),
     "the environment": of_the_environment,
 }
