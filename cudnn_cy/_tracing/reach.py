@@ -21,7 +21,7 @@ from typing import Any
 
 import numpy as np
 
-from cudnn_cy._tracing import outside
+from cudnn_cy._tracing import hidden, nests, outside
 from cudnn_cy._tracing.bytecode import names_in
 from cudnn_cy._tracing.dispatch import Dispatcher
 from cudnn_cy._tracing.guards import MISSING, Guard, Kind
@@ -84,6 +84,7 @@ class Reach:
         self.guards: dict[_Key, Guard] = {}
         self.objects: dict[int, Any] = {}
         self.arrays: list[Any] = []
+        self.memoized: set[int] = set()  # the ids of what cached functions have returned
         self.names: set[str] = set(_IMPLICIT)
         self.globals: set[str] = set()
         self.libraries: set[str] = set()  # those of the modules and objects that were met
@@ -181,6 +182,8 @@ class Reach:
             self._pending.append(value.fget if isinstance(value, property) else value.__func__)
         elif kind is types.BuiltinFunctionType:
             self._pending.append(value.__self__)
+        elif kind is hidden.CACHED_FUNCTION:
+            self._cached_function(value)
         elif kind is operator.attrgetter:
             self.fragments.add("")
         elif kind is contextvars.ContextVar:
@@ -250,6 +253,17 @@ class Reach:
         for name, *path in paths:
             if name in scope:
                 self._setting(scope[name], tuple(path), name)
+
+    def _cached_function(self, function: Any) -> None:
+        """Its results count, and not what it read to make them: that may be a file, which it reads only once."""
+        self._namespaces.append(function)
+        if function.cache_info().maxsize == 0:
+            self._pending.append(function.__wrapped__)
+        elif function.cache_info().currsize and not _is_library(function.__module__):
+            results, read = hidden.cache_of(function)
+            self._result(function, read, "a function's cache")
+            self._pending += results
+            self.memoized.update(map(id, nests.leaves(results)))
 
     def _module(self, name: str) -> object:
         if name in sys.modules:  # if not, the trace may be about to import it

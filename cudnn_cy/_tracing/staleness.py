@@ -42,7 +42,7 @@ def watching(trace: Trace, roots: Sequence[object]) -> Iterator[None]:
     lifted, readable = {id(x) for x in trace.closed_arrays}, [x for x in before.arrays if _is_host_readable(x)]
     own = _temporaries(trace, after)
     new = [x for x in trace.closed_arrays if id(x) not in before.objects]
-    own += (x for x in new if id(x) in after.objects and _is_host_readable(x))
+    own += (x for x in new if id(x) in after.objects and id(x) not in after.memoized and _is_host_readable(x))
     made = [x for x in own if not any(overlap(x, other) for other in readable)]
     makes_constants = not trace.snapshotted <= before.objects.keys()
     if states != _random_states(before) and (made or not makes_constants):

@@ -143,6 +143,24 @@ def in_a_package(*lines):
     return case
 
 
+def cached(size):
+    """A cached function that reads a file, and a rate that is kept on the function."""
+
+    @functools.lru_cache(size)
+    def settings(key=None):
+        pathlib.Path(__file__).read_text()
+        return types.SimpleNamespace(scale=settings.rate)
+
+    settings.rate = 2.0
+    return settings
+
+
+def clearing(settings):
+    settings.rate = 5.0
+    settings.cache_clear()
+    settings()
+
+
 CASES = {
     "a cell": of_a_cell,
     "a global of a helper": of_a_global,
@@ -205,6 +223,12 @@ CASES = {
     "an imported getter": in_a_package(
         "from os import sep, getenv as get", "return x * int(get('CUDNN_CY_TEST_RATE'))"
     ),
+    "a cached result": held_by(lambda: cached(None), lambda f, x: x * f().scale, lambda f: setattr(f(), "scale", 5.0)),
+    "one of a bounded cache": held_by(
+        lambda: cached(8), lambda f, x: x * f().scale, lambda f: setattr(f(), "scale", 5.0)
+    ),
+    "a cleared cache": held_by(lambda: cached(None), lambda f, x: x * f().scale, clearing),
+    "a bounded one": held_by(lambda: cached(8), lambda f, x: x * f().scale, clearing),
     "the environment": of_the_environment,
 }
 
@@ -257,6 +281,13 @@ def test_a_write_with_numpy_is_not_lost():
     total = np.zeros(4)
     call = counted(lambda x: [np.add(total, 1, out=total), x + 1][1])
     assert [call(), call(), call()] == [1, 2, 3] and total[0] == 3
+
+
+@pytest.mark.parametrize("size", [None, 1])
+def test_other_entries_of_a_cache_trace_nothing(size):
+    settings = cached(size)
+    call = counted(lambda x: x * settings(x.shape).scale)
+    assert [call(x) for x in (X, X[:2], X, X[:2])] == [1, 2, 2, 2]
 
 
 def test_what_the_function_counts_itself_traces_nothing():

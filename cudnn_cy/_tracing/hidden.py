@@ -1,0 +1,25 @@
+"""What the standard library's objects hold without showing it as an attribute or an item."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import itertools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+CACHED_FUNCTION = type(functools.cache(len))
+
+
+def cache_of(function: Any) -> tuple[list[Any], Callable[[], object]]:
+    """The results in a `functools.lru_cache` that has some, and a function whose answer changes once it is cleared."""
+    parts = gc.get_referents(function)
+    at = max(at for at, part in enumerate(parts) if type(part) is dict and part is not vars(function))
+    cache = parts[at]
+    if function.cache_info().maxsize is None:
+        return list(cache.values()), functools.partial(cache.get, next(iter(cache)))
+    # A bounded cache maps its keys to links, and lists their results first. Eviction reuses a link; clearing drops it.
+    keys, link = set(map(id, cache)), next(iter(cache.values()))
+    results = [result for key, result in itertools.pairwise(parts[:at]) if id(key) in keys]
+    return results, functools.partial(operator.contains, cache.values(), link)
