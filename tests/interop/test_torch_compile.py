@@ -323,6 +323,19 @@ def test_whole_operators_have_second_derivatives(bench):
     assert_close(step(model, bench.compile(model, fullgraph=True), inputs), step(model, model, inputs), 1e-7)
 
 
+@pytest.mark.parametrize("wrap", [lambda function: function, torch.compiler.allow_in_graph], ids=["traced", "opaque"])
+def test_forward_mode_differentiation(bench, wrap):
+    forward_ad = torch.autograd.forward_ad
+
+    @wrap
+    def tangent(x, dx):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(F.max_pool2d(F.layer_norm(forward_ad.make_dual(x, dx), (4,)), 2)).tangent
+
+    x, dx = (randn(2, 4, 4).to(bench.device) for _ in range(2))
+    assert_close(bench.compile(lambda *xs: tangent(*xs), fullgraph=True)(x, dx), tangent(x, dx))
+
+
 def test_checkpointing(bench):
     def function(layers, x):
         return torch.utils.checkpoint.checkpoint(layers[0], x, use_reentrant=False).sum(1)

@@ -17,7 +17,7 @@ from cudnn_cy.interop.torch._constants import move_constants
 from cudnn_cy.interop.torch._partition import STORE, partition
 from cudnn_cy.interop.torch._recomputation import recompute_norms
 from cudnn_cy.interop.torch._translation import decompositions, value_of
-from cudnn_cy.interop.torch._wholes import kept_whole
+from cudnn_cy.interop.torch._wholes import kept_whole, opens_dual_level
 
 DEVICE_TYPE = "cuda"
 _MODES: dict[str | None, dict[str, Any]] = {
@@ -104,5 +104,5 @@ def backend(
         partition_fn=_divide,
         keep_inference_input_mutations=True,
     )
-    with kept_whole(DEVICE_TYPE):
+    with kept_whole(None if opens_dual_level(module) else DEVICE_TYPE):
         return trace(module, examples)

@@ -220,15 +220,23 @@ def _replacement(name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
 def _composite(name: str, usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     tensors = _translation.tensors_in((args, kwargs))
     plain = torch._subclasses.functional_tensor.FunctionalTensor
-    if all(type(x) is plain and x.device.type == _device_type.get() for x in tensors):
+    is_dual = torch.autograd.forward_ad._current_level >= 0
+    if not is_dual and all(type(x) is plain and x.device.type == _device_type.get() for x in tensors):
         result = _replacement(name, *_translation.complete(operator_of(name), args, kwargs))
         if result is not None:
             return result
     return usual(*args, **kwargs)
 
 
+def opens_dual_level(module: Any) -> bool:
+    """Whole operators have no forward-mode derivative, and Dynamo's graph opens a level unknown to `forward_ad`."""
+    graphs = [each.graph for each in module.modules() if isinstance(each, torch.fx.GraphModule)]
+    names = (_translation.name_of(node.target) for graph in graphs for node in graph.nodes)
+    return "python._enter_dual_level" in names
+
+
 @contextlib.contextmanager
-def kept_whole(device_type: str) -> Iterator[None]:
+def kept_whole(device_type: str | None) -> Iterator[None]:
     """Replaces the operators' kernels in PyTorch's Python dispatcher, which runs only while it traces."""
     kernels = {name: dict(operator_of(name).py_kernels) for name in NAMES}
     try:
