@@ -12,6 +12,12 @@ from typing import Any
 CACHED_FUNCTION = type(functools.cache(len))
 
 
+def viewed(view: object) -> dict[Any, Any]:
+    """The dict behind a view of it, such as the `vars` of a class. It must only be read."""
+    found: dict[Any, Any] = gc.get_referents(view)[0]
+    return found
+
+
 def cache_of(function: Any) -> tuple[list[Any], Callable[[], object]]:
     """The results in a `functools.lru_cache` that has some, and a function whose answer changes once it is cleared."""
     parts = gc.get_referents(function)

@@ -23,7 +23,6 @@ import numpy as np
 
 from cudnn_cy._tracing import hidden, nests, outside
 from cudnn_cy._tracing.bytecode import names_in
-from cudnn_cy._tracing.dispatch import Dispatcher
 from cudnn_cy._tracing.guards import MISSING, Guard, Kind
 from cudnn_cy._tracing.signature import Symbol
 
@@ -37,7 +36,6 @@ _PROTOCOL_METHODS = _IMPLICIT - {"__call__"}
 _IMPLICIT |= {"forward", "_forward_hooks", "_forward_pre_hooks"}
 _CONSTRUCTORS = ("__init__", "__post_init__")
 _MAPPINGS = (collections.UserDict, collections.ChainMap, types.MappingProxyType)
-_FUNCTIONS = (types.FunctionType, Dispatcher)  # which a class gives as they are
 _WRAPPERS = (staticmethod, classmethod)
 _WITHOUT_SETTINGS = {"builtins", "math", "numpy", "cudnn_cy", "logging"}
 _STATEFUL = ("torch.optim.lr_scheduler", "torch.amp", "configparser")  # their objects' methods report their state
@@ -47,6 +45,10 @@ _Key = tuple[Kind, int, Hashable]
 
 def _is_library(module: object) -> bool:
     return str(module).partition(".")[0] in _LIBRARIES
+
+
+def _is_atom(kind: type) -> bool:
+    return issubclass(kind, _ATOMS) and _is_library(kind.__module__)
 
 
 def _is_array(kind: type) -> bool:
@@ -108,7 +110,7 @@ class Reach:
                 value = self._pending.pop()
                 if type(value) is str:
                     self._texts.add(value)
-                elif not issubclass(type(value), _ATOMS) and id(value) not in self.objects and value is not MISSING:
+                elif not _is_atom(type(value)) and id(value) not in self.objects and value is not MISSING:
                     self.objects[id(value)] = value
                     self._visit(value)
             for namespace in self._namespaces:
@@ -191,7 +193,8 @@ class Reach:
         elif issubclass(kind, types.ModuleType | type):
             if not _is_library(value.__name__ if isinstance(value, types.ModuleType) else value.__module__):
                 self._namespaces.append(value)
-                self._pending += getattr(value, "__bases__", ())
+            if isinstance(value, type):
+                self._pending += (each for each in (*value.__mro__, kind) if not _is_library(each.__module__))
         elif kind not in weakref.ProxyTypes:
             self._contents(value)
             if kind not in (tuple, list, dict, set, frozenset):
@@ -234,6 +237,9 @@ class Reach:
         for name, key in names.items:
             self._items.setdefault(name, set()).add(key)
         self._namespaces += [function] * bool(vars(function))
+        if not _is_installed(code):  # a notebook's autoreload replaces these in place
+            for name in ("__code__", *["__defaults__"] * bool(function.__defaults__)):
+                self._guard(Kind.ATTRIBUTE, function, name, f"the function {code.co_name}")
         for name, cell in zip(code.co_freevars, cells, strict=True):
             self._guard(Kind.CELL, cell, None, name, name)
         for name in names.globals & function.__globals__.keys():
@@ -299,15 +305,16 @@ class Reach:
             found += [name] * (name in self.names)
         return found
 
+    def _members(self, kind: type) -> None:
+        """What a class inherits is guarded as absent, since the class may come to override it."""
+        own = hidden.viewed(vars(kind))
+        inherited = (name for base in kind.__mro__[1:-1] for name in vars(base) if name in self.names)
+        for name in (*self._named(own), *inherited):
+            self._guard(Kind.ITEM, own, name, f"{kind.__name__}.{name}", name)
+
     def _attributes(self, value: Any) -> None:
         if isinstance(value, type):
-            for name in self._named(vars(value)):
-                found = vars(value)[name]
-                is_function = isinstance(found, _FUNCTIONS) or hasattr(type(found), "_traced_parts")
-                if hasattr(found, "__get__") and not is_function:
-                    self._pending += [found] * (id(found) not in self.objects)
-                else:
-                    self._guard(Kind.ATTRIBUTE, value, name, f"{value.__name__}.{name}", name)
+            self._members(value)
             return
         if _is_array(type(value)) and getattr(value, "is_leaf", False) is True:
             for name in self._of_tensors:

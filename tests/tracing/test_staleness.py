@@ -161,6 +161,27 @@ def clearing(settings):
     settings()
 
 
+def of_a_subclass(read, name, value, level=0):
+    """`value` is set on the object's class, or on the base that many levels above it."""
+
+    def make():
+        members = {"rate": property(lambda _: 2.0), "fixed": staticmethod(lambda: 2.0), "gain": lambda _: 2.0}
+        return type("Derived", (type("Base", (Model,), members),), {})()
+
+    return held_by(make, read, lambda m: setattr(type(m).__mro__[level], name, value))
+
+
+def of_a_metaclass():
+    class Meta(type):
+        rate = property(lambda kind: kind.hidden)
+
+    return Meta("Kind", (), {"hidden": 2.0})
+
+
+class Number(int):
+    scale = 2.0
+
+
 CASES = {
     "a cell": of_a_cell,
     "a global of a helper": of_a_global,
@@ -229,6 +250,14 @@ CASES = {
     ),
     "a cleared cache": held_by(lambda: cached(None), lambda f, x: x * f().scale, clearing),
     "a bounded one": held_by(lambda: cached(8), lambda f, x: x * f().scale, clearing),
+    "an inherited attribute": of_a_subclass(lambda m, x: x * type(m).shared, "shared", 5.0),
+    "an overridden method": of_a_subclass(lambda m, x: x * m.gain(), "gain", lambda _: 5.0),
+    "a replaced property": of_a_subclass(lambda m, x: x * m.rate, "rate", property(lambda _: 5.0), 1),
+    "a replaced static method": of_a_subclass(lambda m, x: x * m.fixed(), "fixed", staticmethod(lambda: 5.0), 1),
+    "a metaclass": held_by(of_a_metaclass, lambda kind, x: x * kind.rate, setting("hidden")),
+    "a number's subclass": held_by(Number, lambda n, x: x * n.scale, setting("scale")),
+    "replaced code": held_by(lambda: lambda: 2.0, lambda f, x: x * f(), setting("__code__", (lambda: 5.0).__code__)),
+    "replaced defaults": held_by(lambda: lambda v=2.0: v, lambda f, x: x * f(), setting("__defaults__", (5.0,))),
     "the environment": of_the_environment,
 }
 
