@@ -8,6 +8,7 @@ import pickle
 import random
 import sys
 import warnings
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -23,18 +24,21 @@ from cudnn_cy._tracing.torch_origins import Origins, storage_of
 from cudnn_cy._tracing.trace import Trace, Traced
 
 ALWAYS_GUARDED = 1 << 20  # bytes of a NumPy array
+_CHUNK = 1 << 15  # elements that a checksum copies at a time
 # Names in code that may take numbers out of an array.
 _HOST_READS = {"float", "int", "bool", "item", "tolist", "math", "range", "round", "sorted", "str"}
 _GENERATORS = {"default_rng", "RandomState", "Generator"}
 _GRAD_MODES = {"no_grad", "enable_grad", "set_grad_enabled", "inference_mode"}
 _REMEDY = "Compute it with cudnn_cy's functions, pass it as an argument, or make it a cudnn_cy.constant if it is fixed."
+# The NumPy arrays that a traced body has changed, by their ids. Its next write may leave them equal, and so not show.
+_written: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 @contextlib.contextmanager
 def watching(trace: Trace, roots: Sequence[object]) -> Iterator[None]:
     """Around the function's run. It adds to the trace's conditions, or raises ValueError."""
     before, origins = Reach(roots), Origins(trace.name)
-    states, contents = _random_states(before), {id(x): guard_of(x) for x in before.arrays if _is_small(x)}
+    states, contents = _random_states(before), {id(x): guard_of(x) for x in before.arrays if _is_writable(x)}
     packages = {_package(x) for x in before.arrays if _is_host_readable(x)}
     with origins.tracking(), _without_cupy_reads(trace.name) if "cupy" in packages else contextlib.nullcontext():
         yield
@@ -59,16 +63,25 @@ def watching(trace: Trace, roots: Sequence[object]) -> Iterator[None]:
     guards = after.read_guards() + _of_torch(trace, after)
     if cause := _single_use(before, after, bool(packages - {"numpy", "cupy"}), makes_constants):
         guards = [Guard(Kind.RESULT, object, None, cause)]  # no new object is the former one
-    for x in (x for x in after.arrays if isinstance(x, np.ndarray) and id(x) not in trace.snapshotted):
-        is_written = id(x) in contents and not contents[id(x)].holds()  # then each call must run the function
-        if is_written or computes or (_is_small(x) and id(x) not in lifted):
-            guards.append(contents.get(id(x)) or guard_of(x))
+    arrays = [x for x in after.arrays if isinstance(x, np.ndarray) and id(x) not in trace.snapshotted]
+    _written.update((id(x), x) for x in arrays if id(x) in contents and not contents[id(x)].holds())
+    computes |= any(id(x) in _written for x in arrays)
+    for x in arrays:
+        if computes or (x.nbytes <= ALWAYS_GUARDED and id(x) not in lifted):
+            guards.append(contents.get(id(x)) or guard_of(x))  # after a write it fails, so the next call runs the body
     if guards:
         trace.conditions.append(Guards(trace.name, guards))
 
 
 def guard_of(array: Any) -> Guard:
-    return Guard(Kind.RESULT, lambda: hash(array.tobytes()), None, "a NumPy array")
+    return Guard(Kind.RESULT, lambda: _checksum(array), None, "a NumPy array")
+
+
+def _checksum(array: Any) -> int:
+    if array.size <= _CHUNK:
+        return hash(array.tobytes())
+    chunks: Any = np.nditer(array, ("external_loop", "buffered", "refs_ok"), buffersize=_CHUNK)
+    return hash(tuple(hash(chunk.tobytes()) for chunk in chunks))
 
 
 def _of_torch(trace: Trace, reach: Reach) -> list[Guard]:
@@ -150,8 +163,8 @@ def _package(array: object) -> str:
     return next((each for each in roots if each in ("numpy", "cupy")), roots[0])
 
 
-def _is_small(array: Any) -> bool:
-    return isinstance(array, np.ndarray) and array.nbytes <= ALWAYS_GUARDED
+def _is_writable(array: Any) -> bool:
+    return isinstance(array, np.ndarray) and array.flags.writeable
 
 
 def _temporaries(trace: Trace, reach: Reach) -> list[Any]:

@@ -306,8 +306,9 @@ def test_only_the_keys_that_are_read_count():
     assert [call(), state.update(step=1), call(), state.update(rate=0.2), call()] == [1, None, 1, None, 2]
 
 
-def test_a_write_with_numpy_is_not_lost():
-    total = np.zeros(4)
+@pytest.mark.parametrize("size", [4, 1 << 18])
+def test_a_write_with_numpy_is_not_lost(size):
+    total = np.zeros(size)
     call = counted(lambda x: [np.add(total, 1, out=total), x + 1][1])
     assert [call(), call(), call()] == [1, 2, 3] and total[0] == 3
 
@@ -317,6 +318,12 @@ def test_other_entries_of_a_cache_trace_nothing(size):
     settings = cached(size)
     call = counted(lambda x: x * settings(x.shape).scale)
     assert [call(x) for x in (X, X[:2], X, X[:2])] == [1, 2, 2, 2]
+
+
+def test_nor_is_one_that_has_stopped_changing_its_target():
+    source, target = LARGE.copy(), np.zeros(4, "f")
+    call = counted(lambda x: [np.copyto(target, source[:4]), x * target][1])
+    assert [call(), call(), call(), source.fill(5), call(), target[0]] == [1, 2, 2, None, 3, 5]
 
 
 def test_what_the_function_counts_itself_traces_nothing():
