@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import enum
 import functools
 import itertools
 import re
@@ -16,7 +17,16 @@ _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _LOADS = (*_VARIABLES, "LOAD_ATTR")
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT")
 _COLLECTORS = {"append", "add", "extend", "appendleft"}
+_INDICES = {"BINARY_SLICE": 2, "STORE_SLICE": 2, "STORE_SUBSCR": 1}  # how many an instruction takes from the stack
 _FILLER = ("EXTENDED_ARG", "TO_BOOL", "NOT_TAKEN", "NOP")
+
+
+class Sign(enum.Enum):
+    """What code may do, whichever objects it does that with."""
+
+    DECIDES = enum.auto()  # a computed value picks a branch or an item
+    SLICES = enum.auto()  # one is an index, or the bound of a slice
+    COMPARES = enum.auto()
 
 
 class Import(NamedTuple):
@@ -35,7 +45,7 @@ class Names(NamedTuple):
     reads: frozenset[str]  # the names that are loaded for more than their own update, as in `calls += 1`
     paths: frozenset[tuple[str, ...]]  # each variable.attribute.attribute
     callees: frozenset[str]  # the names that are loaded for more than isinstance and the like
-    decisions: frozenset[str]  # the instructions by which a computed value picks a branch or an item
+    signs: frozenset[Sign]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -62,8 +72,7 @@ def names_in(code: types.CodeType) -> Names:
     updates = set(_updates(steps))
     reads = {x.argval for x in steps if x.opname in (*_VARIABLES, *_ATTRIBUTES) and x.offset not in updates}
     reads |= computed | fields | named("LOAD_SUPER_ATTR", "IMPORT_FROM")
-    decisions = {use.opname for value, use in itertools.pairwise(steps) if _decides(value, use)}
-    uses = wholes, reads, _paths(steps), computed | set(_callees(steps)), decisions
+    uses = wholes, reads, _paths(steps), computed | set(_callees(steps)), set(_signs(steps))
     own = found | computed, attributes, set(_imports(steps)), fragments, items, *uses
     inner = [names_in(each) for each in code.co_consts if isinstance(each, types.CodeType)]
     return Names(*(frozenset().union(*parts) for parts in zip(own, *inner, strict=True)))
@@ -96,6 +105,23 @@ def _decides(value: dis.Instruction, use: dis.Instruction) -> bool:
     if _is_subscript(use):
         return value.opname not in (*_CONSTANTS, "BUILD_SLICE", "BUILD_TUPLE")
     return any(test in use.opname for test in ("IF_TRUE", "IF_FALSE", "UNARY_NOT")) and value.opname != "IS_OP"
+
+
+def _is_constant(steps: Sequence[dis.Instruction], end: int, count: int) -> bool:
+    """Whether the top `count` values of the stack are made of constants alone, before the step at `end`."""
+    while count > 0 and (step := steps[end := end - 1]).opname in (*_CONSTANTS, "BUILD_SLICE", "BUILD_TUPLE"):
+        count -= dis.stack_effect(step.opcode, step.arg)
+    return count <= 0
+
+
+def _signs(steps: Sequence[dis.Instruction]) -> Iterator[Sign]:
+    for at, step in enumerate(steps):
+        if at and _decides(steps[at - 1], step):
+            yield Sign.DECIDES
+        if not _is_constant(steps, at, _INDICES.get(step.opname, _is_subscript(step))):
+            yield Sign.SLICES
+        if step.opname == "COMPARE_OP":
+            yield Sign.COMPARES
 
 
 def _callees(steps: Sequence[dis.Instruction]) -> Iterator[str]:

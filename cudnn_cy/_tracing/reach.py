@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 
 from cudnn_cy._tracing import hidden, nests, outside
-from cudnn_cy._tracing.bytecode import names_in
+from cudnn_cy._tracing.bytecode import Sign, names_in
 from cudnn_cy._tracing.guards import MISSING, Guard, Kind
 from cudnn_cy._tracing.signature import Symbol
 
@@ -91,7 +91,7 @@ class Reach:
         self.globals: set[str] = set()
         self.libraries: set[str] = set()  # those of the modules and objects that were met
         self.called: set[str] = set()  # the own names of their functions and classes
-        self.decides = False  # whether a computed value picks a branch or an item
+        self.signs: set[Sign] = set()
         self.has_iterator = False  # whose position is hidden
         self._reads: set[str] = set(_IMPLICIT)
         self._name_of: dict[_Key, str] = {}
@@ -233,7 +233,7 @@ class Reach:
         self._wholes |= names.wholes
         self._reads |= names.reads
         self._callees |= names.callees
-        self.decides |= bool(names.decisions)
+        self.signs |= names.signs
         for name, key in names.items:
             self._items.setdefault(name, set()).add(key)
         self._namespaces += [function] * bool(vars(function))

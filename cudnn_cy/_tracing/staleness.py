@@ -6,6 +6,7 @@ import contextlib
 import importlib
 import pickle
 import random
+import re
 import sys
 import warnings
 import weakref
@@ -18,6 +19,7 @@ from cudnn_cy._core import inspection, stand_ins
 from cudnn_cy._core.array import ArrayBase
 from cudnn_cy._tracing import nests, outside
 from cudnn_cy._tracing.aliases import overlap
+from cudnn_cy._tracing.bytecode import Sign
 from cudnn_cy._tracing.guards import Guard, Guards, Kind
 from cudnn_cy._tracing.reach import Reach
 from cudnn_cy._tracing.torch_origins import Origins, storage_of
@@ -27,6 +29,8 @@ ALWAYS_GUARDED = 1 << 20  # bytes of a NumPy array
 _CHUNK = 1 << 15  # elements that a checksum copies at a time
 # Names in code that may take numbers out of an array.
 _HOST_READS = {"float", "int", "bool", "item", "tolist", "math", "range", "round", "sorted", "str"}
+# Those by which an array of floats may give integers.
+_TO_INTEGERS = re.compile(r"arg(max|min|sort|partition|where)|\w*nonzero|searchsorted|digitize|astype|u?int[\dp]+")
 _GENERATORS = {"default_rng", "RandomState", "Generator"}
 _GRAD_MODES = {"no_grad", "enable_grad", "set_grad_enabled", "inference_mode"}
 _REMEDY = "Compute it with cudnn_cy's functions, pass it as an argument, or make it a cudnn_cy.constant if it is fixed."
@@ -59,7 +63,7 @@ def watching(trace: Trace, roots: Sequence[object]) -> Iterator[None]:
         )
     # An operand may change at every call, and a large array is slow to read. They need a sign of work on the host.
     computes = bool(made or origins.has_numpy or trace.has_numpy_scalars or _HOST_READS & (after.names | after.globals))
-    computes |= after.decides
+    computes |= Sign.DECIDES in after.signs
     guards = after.read_guards() + _of_torch(trace, after)
     if cause := _single_use(before, after, bool(packages - {"numpy", "cupy"}), makes_constants):
         guards = [Guard(Kind.RESULT, object, None, cause)]  # no new object is the former one
@@ -67,7 +71,7 @@ def watching(trace: Trace, roots: Sequence[object]) -> Iterator[None]:
     _written.update((id(x), x) for x in arrays if id(x) in contents and not contents[id(x)].holds())
     computes |= any(id(x) in _written for x in arrays)
     for x in arrays:
-        if computes or (x.nbytes <= ALWAYS_GUARDED and id(x) not in lifted):
+        if computes or _may_give_index(x, after) or (x.nbytes <= ALWAYS_GUARDED and id(x) not in lifted):
             guards.append(contents.get(id(x)) or guard_of(x))  # after a write it fails, so the next call runs the body
     if guards:
         trace.conditions.append(Guards(trace.name, guards))
@@ -106,6 +110,14 @@ def _of_torch(trace: Trace, reach: Reach) -> list[Guard]:
     return guards
 
 
+def _may_give_index(array: Any, reach: Reach) -> bool:
+    """Of a NumPy array. Its scalars serve as indices without a call of `int`."""
+    if Sign.SLICES not in reach.signs:
+        return False
+    names = reach.names | reach.called
+    return array.dtype.kind in "biu" or Sign.COMPARES in reach.signs or any(map(_TO_INTEGERS.fullmatch, names))
+
+
 def _may_be_stale(array: Any, names: set[str], readable: Sequence[Any]) -> bool:
     """Of a new array. What comes from NumPy's is guarded, but not what comes from a GPU or a new generator."""
     has_sources = not all(isinstance(x, np.ndarray) for x in readable)
@@ -122,7 +134,7 @@ def _single_use(before: Reach, after: Reach, has_others: bool, makes_constants: 
     names = after.names | after.globals
     if after.has_iterator or after.globals & {"open", "input"}:
         return "a file or an iterator"
-    if has_others and (after.decides or names & {*_HOST_READS, "copy_to_host"}):
+    if has_others and (Sign.DECIDES in after.signs or names & {*_HOST_READS, "copy_to_host"}):
         return "an array that it may read on the host"
     return outside.changing(after.libraries, after.names | after.called, makes_constants)
 

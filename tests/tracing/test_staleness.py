@@ -326,6 +326,31 @@ def test_nor_is_one_that_has_stopped_changing_its_target():
     assert [call(), call(), call(), source.fill(5), call(), target[0]] == [1, 2, 2, None, 3, 5]
 
 
+@pytest.mark.parametrize(
+    ("size", "dtype", "function"),
+    [
+        (1 << 19, "i8", lambda a, x: x[: a[0]]),
+        (4, "i8", lambda a, x: (x * a)[: a[0]]),
+        (4, "i8", lambda a, x: (x * a)[None, a.max() :]),
+        (4, "f4", lambda a, x: (x * a)[a.argmin() :]),
+        (4, "f4", lambda a, x: (x * a)[: (a < 2).sum()]),
+    ],
+)
+def test_the_bound_of_a_slice_follows_its_array(size, dtype, function):
+    array = np.ones(size, dtype)
+    call = counted(functools.partial(function, array))
+    assert [call(), call(), array.put(0, 2), call(), call()] == [1, 1, None, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "function"), [("i8", lambda a, x: (x * a)[None, 1:]), ("f4", lambda a, x: (x * a)[: x.shape[0] // 2])]
+)
+def test_an_operand_that_gives_no_bound_may_change(dtype, function):
+    array = np.ones(4, dtype)
+    call = counted(functools.partial(function, array))
+    assert [call(), array.fill(2), call()] == [1, None, 1]
+
+
 def test_what_the_function_counts_itself_traces_nothing():
     state, counts = types.SimpleNamespace(count=0, seen={}, shapes=set()), [0]
 
