@@ -65,14 +65,16 @@ def watching(trace: Trace, roots: Sequence[object]) -> Iterator[None]:
     computes = bool(made or origins.has_numpy or trace.has_numpy_scalars or _HOST_READS & (after.names | after.globals))
     computes |= Sign.DECIDES in after.signs
     guards = after.read_guards() + _of_torch(trace, after)
-    if cause := _single_use(before, after, bool(packages - {"numpy", "cupy"}), makes_constants):
-        guards = [Guard(Kind.RESULT, object, None, cause)]  # no new object is the former one
     arrays = [x for x in after.arrays if isinstance(x, np.ndarray) and id(x) not in trace.snapshotted]
-    _written.update((id(x), x) for x in arrays if id(x) in contents and not contents[id(x)].holds())
+    written = {id(x): x for x in arrays if id(x) in contents and not contents[id(x)].holds()}
+    _written.update(written)
+    cause = _single_use(before, after, bool(packages - {"numpy", "cupy"}), makes_constants)
+    if cause := "a NumPy array, which it writes," if written else cause:
+        guards = [Guard(Kind.RESULT, object, None, cause)]  # no new object is the former one
     computes |= any(id(x) in _written for x in arrays)
     for x in arrays:
         if computes or _may_give_index(x, after) or (x.nbytes <= ALWAYS_GUARDED and id(x) not in lifted):
-            guards.append(contents.get(id(x)) or guard_of(x))  # after a write it fails, so the next call runs the body
+            guards.append(contents.get(id(x)) or guard_of(x))
     if guards:
         trace.conditions.append(Guards(trace.name, guards))
 

@@ -311,6 +311,7 @@ def test_a_write_with_numpy_is_not_lost(size):
     total = np.zeros(size)
     call = counted(lambda x: [np.add(total, 1, out=total), x + 1][1])
     assert [call(), call(), call()] == [1, 2, 3] and total[0] == 3
+    assert [total.fill(2), call(), total[0]] == [None, 4, 3]
 
 
 @pytest.mark.parametrize("size", [None, 1])
