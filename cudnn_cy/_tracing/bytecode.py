@@ -18,6 +18,7 @@ _LOADS = (*_VARIABLES, "LOAD_ATTR")
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT")
 _COLLECTORS = {"append", "add", "extend", "appendleft"}
 _INDICES = {"BINARY_SLICE": 2, "STORE_SLICE": 2, "STORE_SUBSCR": 1}  # how many an instruction takes from the stack
+_ENDS = ("STORE_", "POP_", "RETURN_", "RAISE_", "YIELD_")  # of a statement or a condition
 _FILLER = ("EXTENDED_ARG", "TO_BOOL", "NOT_TAKEN", "NOP")
 
 
@@ -27,6 +28,7 @@ class Sign(enum.Enum):
     DECIDES = enum.auto()  # a computed value picks a branch or an item
     SLICES = enum.auto()  # one is an index, or the bound of a slice
     COMPARES = enum.auto()
+    FORMATS = enum.auto()  # it makes text of an object, for more than a message
 
 
 class Import(NamedTuple):
@@ -72,7 +74,8 @@ def names_in(code: types.CodeType) -> Names:
     updates = set(_updates(steps))
     reads = {x.argval for x in steps if x.opname in (*_VARIABLES, *_ATTRIBUTES) and x.offset not in updates}
     reads |= computed | fields | named("LOAD_SUPER_ATTR", "IMPORT_FROM")
-    uses = wholes, reads, _paths(steps), computed | set(_callees(steps)), set(_signs(steps))
+    callees = computed | set(_callees(steps))
+    uses = wholes, reads, _paths(steps), callees, set(_signs(steps, callees))
     own = found | computed, attributes, set(_imports(steps)), fragments, items, *uses
     inner = [names_in(each) for each in code.co_consts if isinstance(each, types.CodeType)]
     return Names(*(frozenset().union(*parts) for parts in zip(own, *inner, strict=True)))
@@ -114,7 +117,19 @@ def _is_constant(steps: Sequence[dis.Instruction], end: int, count: int) -> bool
     return count <= 0
 
 
-def _signs(steps: Sequence[dis.Instruction]) -> Iterator[Sign]:
+def _formats(step: dis.Instruction, callees: set[str]) -> bool:
+    if step.opname in (*_VARIABLES, *_ATTRIBUTES):
+        return step.argval in callees & {"str", "repr", "format", "format_map"}
+    return step.opname.startswith("FORMAT_")
+
+
+def _is_message(steps: Sequence[dis.Instruction], at: int) -> bool:
+    """Whether the statement raises its value or drops it, as a call of `print` does."""
+    ends = (steps[n].opname for n in range(at, len(steps)) if steps[n].opname.startswith(_ENDS))
+    return next(ends, None) in ("RAISE_VARARGS", "POP_TOP")
+
+
+def _signs(steps: Sequence[dis.Instruction], callees: set[str]) -> Iterator[Sign]:
     for at, step in enumerate(steps):
         if at and _decides(steps[at - 1], step):
             yield Sign.DECIDES
@@ -122,6 +137,8 @@ def _signs(steps: Sequence[dis.Instruction]) -> Iterator[Sign]:
             yield Sign.SLICES
         if step.opname == "COMPARE_OP":
             yield Sign.COMPARES
+        if _formats(step, callees) and not _is_message(steps, at):
+            yield Sign.FORMATS
 
 
 def _callees(steps: Sequence[dis.Instruction]) -> Iterator[str]:

@@ -28,13 +28,18 @@ from cudnn_cy._tracing.signature import Symbol
 
 _LIBRARIES = {*sys.stdlib_module_names, "cudnn_cy", "numpy", "torch", "cupy", "jax", "jaxlib", "numba", "_pytest"}
 _ATOMS = (int, float, complex, str, bytes, type(None), np.generic, np.dtype, Symbol)
-_PROTOCOLS = "call getattr getitem missing iter next contains len bool int float index enter eq lt gt neg"
-_ARITHMETIC = [side + name for name in ("add", "sub", "mul", "truediv", "pow", "matmul") for side in ("", "r")]
-_IMPLICIT = {f"__{name}__" for name in (*_PROTOCOLS.split(), *_ARITHMETIC)}
+_PROTOCOLS = (
+    "call get getattr getattribute getitem class_getitem missing iter next reversed contains len hash enter exit "
+    "bool int float complex index array round floor ceil trunc eq ne lt le gt ge neg pos abs invert instancecheck"
+)
+_OPERATORS = "add sub mul truediv floordiv mod divmod pow matmul and or xor lshift rshift"
+_IMPLICIT = {f"__{name}__" for name in _PROTOCOLS.split()}
+_IMPLICIT |= {f"__{side}{name}__" for name in _OPERATORS.split() for side in ("", "r", "i")}
+_TO_TEXT = {"__str__", "__repr__", "__format__"}  # these tend to read all of an object, so they need a sign of use
 # In an installed package, these lead to all the rest of it. What they read of their object is enough.
-_PROTOCOL_METHODS = _IMPLICIT - {"__call__"}
+_PROTOCOL_METHODS = (_IMPLICIT | _TO_TEXT) - {"__call__"}
 _IMPLICIT |= {"forward", "_forward_hooks", "_forward_pre_hooks"}
-_CONSTRUCTORS = ("__init__", "__post_init__")
+_CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 _MAPPINGS = (collections.UserDict, collections.ChainMap, types.MappingProxyType)
 _WRAPPERS = (staticmethod, classmethod)
 _WITHOUT_SETTINGS = {"builtins", "math", "numpy", "cudnn_cy", "logging"}
@@ -227,6 +232,8 @@ class Reach:
         names = names_in(code)
         if code.co_name in _PROTOCOL_METHODS and _is_installed(code):
             names = names._replace(globals=frozenset(), imports=frozenset(), callees=frozenset())
+        if Sign.FORMATS in names.signs and not _is_installed(code):
+            self.names |= _TO_TEXT
         self.names |= names.attributes
         self.globals |= names.globals
         self.fragments |= names.fragments

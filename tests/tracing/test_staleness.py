@@ -182,6 +182,18 @@ class Number(int):
     scale = 2.0
 
 
+def of_a_protocol(name, use, convert=float):
+    """An object whose only method, of that name, gives the scale of a model."""
+
+    def case():
+        model = Model()
+        kind = type("Kind", (), {name: lambda *_: convert(model.scale)})
+        holder = kind if name == "__new__" else type("Owner", (), {"rate": kind()})() if name == "__get__" else kind()
+        return lambda x: x * use(holder), lambda: setattr(model, "scale", 5.0)
+
+    return case
+
+
 CASES = {
     "a cell": of_a_cell,
     "a global of a helper": of_a_global,
@@ -258,6 +270,13 @@ CASES = {
     "a number's subclass": held_by(Number, lambda n, x: x * n.scale, setting("scale")),
     "replaced code": held_by(lambda: lambda: 2.0, lambda f, x: x * f(), setting("__code__", (lambda: 5.0).__code__)),
     "replaced defaults": held_by(lambda: lambda v=2.0: v, lambda f, x: x * f(), setting("__defaults__", (5.0,))),
+    "a descriptor": of_a_protocol("__get__", lambda m: m.rate),
+    "a comparison": of_a_protocol("__ge__", lambda m: m >= 1),
+    "an operator": of_a_protocol("__floordiv__", lambda m: m // 1),
+    "a reflected one": of_a_protocol("__ror__", lambda m: 1 | m),
+    "a conversion to text": of_a_protocol("__str__", lambda m: float(str(m)), str),
+    "one in an f-string": of_a_protocol("__repr__", lambda m: float(f"{m}"), str),
+    "a class's __new__": of_a_protocol("__new__", lambda kind: kind()),
     "the environment": of_the_environment,
 }
 
@@ -350,6 +369,22 @@ def test_an_operand_that_gives_no_bound_may_change(dtype, function):
     array = np.ones(4, dtype)
     call = counted(functools.partial(function, array))
     assert [call(), array.fill(2), call()] == [1, None, 1]
+
+
+def test_what_only_a_message_shows_traces_nothing():
+    class Trainer(Model):
+        def __repr__(self):
+            return f"at step {self.step}"
+
+        def __call__(self, x):
+            if isinstance(x, str):
+                raise TypeError(f"{self} needs an array")
+            print(f"tracing {self}")
+            return x * self.scale
+
+    trainer = Trainer()
+    trainer.step, call = 0, counted(trainer)
+    assert [call(), setattr(trainer, "step", 1), call()] == [1, None, 1]
 
 
 def test_what_the_function_counts_itself_traces_nothing():
