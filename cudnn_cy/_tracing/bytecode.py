@@ -28,6 +28,7 @@ class Sign(enum.Enum):
     DECIDES = enum.auto()  # a computed value picks a branch or an item
     SLICES = enum.auto()  # one is an index, or the bound of a slice
     COMPARES = enum.auto()
+    PROBES = enum.auto()  # it catches the error of an attribute that is absent
     FORMATS = enum.auto()  # it makes text of an object, for more than a message
 
 
@@ -123,10 +124,16 @@ def _formats(step: dis.Instruction, callees: set[str]) -> bool:
     return step.opname.startswith("FORMAT_")
 
 
-def _is_message(steps: Sequence[dis.Instruction], at: int) -> bool:
-    """Whether the statement raises its value or drops it, as a call of `print` does."""
-    ends = (steps[n].opname for n in range(at, len(steps)) if steps[n].opname.startswith(_ENDS))
-    return next(ends, None) in ("RAISE_VARARGS", "POP_TOP")
+def _end(steps: Sequence[dis.Instruction], at: int) -> str | None:
+    """The instruction that takes the value of the statement or condition. POP_TOP drops it, as after a `print`."""
+    return next((steps[n].opname for n in range(at, len(steps)) if steps[n].opname.startswith(_ENDS)), None)
+
+
+def _catches_absence(steps: Sequence[dis.Instruction], at: int) -> bool:
+    if steps[at].opname == "PUSH_EXC_INFO":
+        return steps[at + 1].opname == "POP_TOP"  # a bare except
+    is_named = steps[at].opname in _VARIABLES and steps[at].argval in ("AttributeError", "Exception", "BaseException")
+    return is_named and _end(steps, at) != "RAISE_VARARGS"
 
 
 def _signs(steps: Sequence[dis.Instruction], callees: set[str]) -> Iterator[Sign]:
@@ -137,7 +144,9 @@ def _signs(steps: Sequence[dis.Instruction], callees: set[str]) -> Iterator[Sign
             yield Sign.SLICES
         if step.opname == "COMPARE_OP":
             yield Sign.COMPARES
-        if _formats(step, callees) and not _is_message(steps, at):
+        if _catches_absence(steps, at):
+            yield Sign.PROBES
+        if _formats(step, callees) and _end(steps, at) not in ("RAISE_VARARGS", "POP_TOP"):
             yield Sign.FORMATS
 
 

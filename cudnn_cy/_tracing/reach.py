@@ -6,6 +6,7 @@ code means. The code of the standard library and of array libraries is not follo
 
 from __future__ import annotations
 
+import argparse
 import array
 import collections
 import contextvars
@@ -139,6 +140,11 @@ class Reach:
 
         return [guard for key, guard in self.guards.items() if is_read(key)]
 
+    @property
+    def _probes(self) -> bool:
+        """Whether the code may ask for an attribute that is not there yet."""
+        return bool(self.fragments) or Sign.PROBES in self.signs
+
     def _guard(self, kind: Kind, holder: Any, key: Any, label: str, name: str | None = None) -> None:
         """`name` is what the code calls the value."""
         if (kind, id(holder), key) not in self.guards:
@@ -249,7 +255,7 @@ class Reach:
                 self._guard(Kind.ATTRIBUTE, function, name, f"the function {code.co_name}")
         for name, cell in zip(code.co_freevars, cells, strict=True):
             self._guard(Kind.CELL, cell, None, name, name)
-        for name in names.globals & function.__globals__.keys():
+        for name in names.globals:
             self._guard(Kind.ITEM, function.__globals__, name, name, name)
         self._pending += function.__defaults__, function.__kwdefaults__
         scope = {name: function.__globals__[name] for name in names.globals & function.__globals__.keys()}
@@ -315,6 +321,8 @@ class Reach:
     def _members(self, kind: type) -> None:
         """What a class inherits is guarded as absent, since the class may come to override it."""
         own = hidden.viewed(vars(kind))
+        if self._probes:
+            self._guard(Kind.LENGTH, own, None, f"the attributes of {kind.__name__}")
         inherited = (name for base in kind.__mro__[1:-1] for name in vars(base) if name in self.names)
         for name in (*self._named(own), *inherited):
             self._guard(Kind.ITEM, own, name, f"{kind.__name__}.{name}", name)
@@ -329,7 +337,8 @@ class Reach:
         own, classes = _dict_of(value), [each for each in type(value).__mro__ if not _is_library(each.__module__)]
         inherited = {name: found for each in reversed(classes) for name, found in vars(each).items()}
         is_local = isinstance(value, threading.local)
-        if self.fragments and own is not _NO_ATTRIBUTES:  # the code may ask for one that is not there yet
+        has_in = issubclass(type(value), argparse.Namespace)  # as in `"rate" in args`
+        if own is not _NO_ATTRIBUTES and (self._probes or has_in):
             self._guard(Kind.LENGTH, own, None, f"the attributes of a {type(value).__name__}")
         for name in self._named(inherited | (vars(value) if is_local else own)):
             label = f"{type(value).__name__}.{name}"

@@ -1,5 +1,6 @@
 """A traced function follows the Python state that it reads, or refuses what would go stale."""
 
+import argparse
 import array
 import collections
 import contextlib
@@ -194,6 +195,19 @@ def of_a_protocol(name, use, convert=float):
     return case
 
 
+def trying(holder, x):
+    try:
+        return x * holder.gain
+    except AttributeError:
+        return x * 2
+
+
+def suppressing(holder, x):
+    with contextlib.suppress(Exception):
+        return x * holder.gain
+    return x * 2
+
+
 CASES = {
     "a cell": of_a_cell,
     "a global of a helper": of_a_global,
@@ -277,6 +291,10 @@ CASES = {
     "a conversion to text": of_a_protocol("__str__", lambda m: float(str(m)), str),
     "one in an f-string": of_a_protocol("__repr__", lambda m: float(f"{m}"), str),
     "a class's __new__": of_a_protocol("__new__", lambda kind: kind()),
+    "an attribute that is tried": held_by(types.SimpleNamespace, trying, setting("gain")),
+    "one of a class": held_by(lambda: type("Kind", (), {}), suppressing, setting("gain")),
+    "an option that is added": held_by(argparse.Namespace, lambda a, x: x * (5 if "gain" in a else 2), setting("gain")),
+    "a global that is added": in_a_package("return x * globals().get('LATE', 2)"),
     "the environment": of_the_environment,
 }
 
