@@ -2,14 +2,32 @@
 
 from __future__ import annotations
 
+import collections.abc
 import functools
 import gc
 import itertools
 import operator
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 CACHED_FUNCTION = type(functools.cache(len))
+_VIEWS = tuple(type(view) for view in ({}.keys(), {}.values(), {}.items()))
+_HOLDING = {
+    weakref.WeakKeyDictionary: "data",
+    weakref.WeakValueDictionary: "data",
+    weakref.WeakSet: "data",
+    collections.abc.MappingView: "_mapping",
+    collections.defaultdict: "default_factory",
+}
+
+
+def held_by(value: Any) -> list[object]:
+    """What a view, a weak container and the like answer from."""
+    kind = type(value)
+    if issubclass(kind, _VIEWS):
+        return gc.get_referents(value)
+    return [getattr(value, _HOLDING[base], None) for base in kind.__mro__ if base in _HOLDING]
 
 
 def viewed(view: object) -> dict[Any, Any]:

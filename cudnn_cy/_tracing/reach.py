@@ -189,7 +189,7 @@ class Reach:
             self._pending += value.__func__, value.__self__
         elif issubclass(kind, functools.partial):
             self._pending += value.func, value.args, value.keywords
-        elif kind is weakref.ref:
+        elif issubclass(kind, weakref.ref):
             self._pending.append(value())
         elif issubclass(kind, property | staticmethod | classmethod):
             self._pending.append(value.fget if isinstance(value, property) else value.__func__)
@@ -215,20 +215,30 @@ class Reach:
         kind = type(value)
         if issubclass(kind, tuple | frozenset):
             self._pending += value
-        elif issubclass(kind, list | dict):
+        elif issubclass(kind, list):
             self._guard(Kind.LENGTH, value, None, f"the length of a {kind.__name__}")
-            for key in range(len(value)) if isinstance(value, list) else list(value):
-                self._guard(Kind.ELEMENT if isinstance(value, list) else Kind.ITEM, value, key, "an item")
+            for index in range(len(value)):
+                self._guard(Kind.ELEMENT, value, index, "an item")
+        elif issubclass(kind, dict):
+            self._dict(value)
         elif issubclass(kind, set):
             self._result(value, functools.partial(frozenset, value), "a set")
         elif issubclass(kind, array.array | bytearray):
             self._result(value, functools.partial(bytes, value), "an array")
         elif issubclass(kind, _MAPPINGS):
             self._result(value, lambda: tuple(value.items()), f"a {kind.__name__}")
-        if issubclass(kind, collections.deque | collections.UserList | collections.OrderedDict) and not (
-            isinstance(value, dict) and len(value) < 2
-        ):
+        elif issubclass(kind, collections.deque | collections.UserList):
             self._result(value, functools.partial(tuple, value), f"a {kind.__name__}")
+
+    def _dict(self, value: dict[Any, Any]) -> None:
+        keys, label = list(value), f"the keys of a {type(value).__name__}"
+        if len(keys) > 1:
+            self.guards[Kind.RESULT, id(value), None] = Guard(Kind.RESULT, functools.partial(tuple, value), None, label)
+        else:
+            self._guard(Kind.LENGTH, value, None, label)
+        for key in keys:
+            self._guard(Kind.ITEM, value, key, "an item")
+        self._pending += (key for key in keys if type(key) is not str)
 
     def _function(self, function: types.FunctionType) -> None:
         code, cells = function.__code__, function.__closure__ or ()
@@ -298,7 +308,7 @@ class Reach:
     def _instance(self, value: Any) -> None:
         kind = type(value)
         self._namespaces.append(value)
-        self._pending.append(kind)
+        self._pending += kind, *hidden.held_by(value)
         if hasattr(kind, "_traced_parts"):  # one of ours, which watches these by itself
             self._pending += value._traced_parts()
         elif str(kind.__module__).startswith(_STATEFUL):

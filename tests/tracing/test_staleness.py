@@ -16,6 +16,7 @@ import sys
 import threading
 import time
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -208,6 +209,12 @@ def suppressing(holder, x):
     return x * 2
 
 
+def weakly(make):
+    """A model, and a weak container or reference that is made of it."""
+    model = Model()
+    return types.SimpleNamespace(owner=model, weak=make(model))
+
+
 CASES = {
     "a cell": of_a_cell,
     "a global of a helper": of_a_global,
@@ -295,6 +302,27 @@ CASES = {
     "one of a class": held_by(lambda: type("Kind", (), {}), suppressing, setting("gain")),
     "an option that is added": held_by(argparse.Namespace, lambda a, x: x * (5 if "gain" in a else 2), setting("gain")),
     "a global that is added": in_a_package("return x * globals().get('LATE', 2)"),
+    "a view of a dict": held_by(
+        lambda: types.SimpleNamespace(owner=(d := {"a": 2.0}), view=d.values()),
+        lambda m, x: x * sum(m.view),
+        lambda m: m.owner.update(a=5.0),
+    ),
+    "a key's attribute": held_by(
+        lambda: {Model(): 1}, lambda d, x: x * sum(k.scale for k in d), lambda d: setattr(*d, "scale", 5.0)
+    ),
+    "the order of keys": held_by(
+        lambda: {2: 0, 5: 0}, lambda d, x: x * next(iter(d)), lambda d: d.update({2: d.pop(2)})
+    ),
+    "a weak key's value": held_by(
+        lambda: weakly(lambda m: weakref.WeakKeyDictionary({m: 2.0})),
+        lambda m, x: x * sum(m.weak.values()),
+        lambda m: m.weak.update({m.owner: 5.0}),
+    ),
+    "a weak value": held_by(
+        lambda: weakly(lambda m: weakref.WeakValueDictionary(a=m)),
+        lambda m, x: x * m.weak["a"].scale,
+        lambda m: setattr(m.owner, "scale", 5.0),
+    ),
     "the environment": of_the_environment,
 }
 
