@@ -49,6 +49,7 @@ class Names(NamedTuple):
     paths: frozenset[tuple[str, ...]]  # each variable.attribute.attribute
     callees: frozenset[str]  # the names that are loaded for more than isinstance and the like
     signs: frozenset[Sign]
+    texts: frozenset[str]  # its constant strings
 
 
 @functools.lru_cache(maxsize=4096)
@@ -58,7 +59,8 @@ def names_in(code: types.CodeType) -> Names:
     def named(*operations: str) -> frozenset[str]:
         return frozenset(each.argval for each in steps if each.opname in operations)
 
-    found, texts = named("LOAD_GLOBAL", "LOAD_NAME"), {x for x in code.co_consts if type(x) is str and x.isidentifier()}
+    strings = {x for x in code.co_consts if type(x) is str}
+    found, texts = named("LOAD_GLOBAL", "LOAD_NAME"), set(filter(str.isidentifier, strings))
     attributes = named(*_ATTRIBUTES, "LOAD_SUPER_ATTR", "IMPORT_FROM")
     fields = _fields(code) if attributes & {"format", "format_map"} else set()
     attributes |= fields
@@ -77,7 +79,7 @@ def names_in(code: types.CodeType) -> Names:
     reads |= computed | fields | named("LOAD_SUPER_ATTR", "IMPORT_FROM")
     callees = computed | set(_callees(steps))
     uses = wholes, reads, _paths(steps), callees, set(_signs(steps, callees))
-    own = found | computed, attributes, set(_imports(steps)), fragments, items, *uses
+    own = found | computed, attributes, set(_imports(steps)), fragments, items, *uses, strings
     inner = [names_in(each) for each in code.co_consts if isinstance(each, types.CodeType)]
     return Names(*(frozenset().union(*parts) for parts in zip(own, *inner, strict=True)))
 

@@ -6,6 +6,7 @@ import collections.abc
 import functools
 import gc
 import itertools
+import logging
 import operator
 import weakref
 from collections.abc import Callable
@@ -28,6 +29,11 @@ def held_by(value: Any) -> list[object]:
     if issubclass(kind, _VIEWS):
         return gc.get_referents(value)
     return [getattr(value, _HOLDING[base], None) for base in kind.__mro__ if base in _HOLDING]
+
+
+def level_of(logger: logging.Logger) -> tuple[int, int, bool]:
+    """All that `isEnabledFor` goes by."""
+    return logger.getEffectiveLevel(), logging.root.manager.disable, logger.disabled
 
 
 def viewed(view: object) -> dict[Any, Any]:

@@ -12,6 +12,7 @@ import collections
 import contextvars
 import functools
 import importlib.util
+import logging
 import operator
 import sys
 import threading
@@ -41,6 +42,7 @@ _TO_TEXT = {"__str__", "__repr__", "__format__"}  # these tend to read all of an
 _PROTOCOL_METHODS = (_IMPLICIT | _TO_TEXT) - {"__call__"}
 _IMPLICIT |= {"forward", "_forward_hooks", "_forward_pre_hooks"}
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
+_LOOKUPS = {"modules", "import_module", "__import__", "getLogger"}  # which find an object by its name
 _MAPPINGS = (collections.UserDict, collections.ChainMap, types.MappingProxyType)
 _WRAPPERS = (staticmethod, classmethod)
 _WITHOUT_SETTINGS = {"builtins", "math", "numpy", "cudnn_cy", "logging"}
@@ -103,6 +105,7 @@ class Reach:
         self._name_of: dict[_Key, str] = {}
         self.fragments: set[str] = set()  # of the names that the code computes
         self._texts: set[str] = set()
+        self._lookups: set[str] = set()
         self._items: dict[str, set[Any]] = {}
         self._wholes: set[str] = set()
         self._namespaces: list[Any] = []
@@ -123,6 +126,7 @@ class Reach:
                 self._attributes(namespace)
             for name, value in self._dicts:
                 self._named_dict(name, value)
+            self._by_text()
             for kind in [kind for name in self._callees & self._classes.keys() for kind in self._classes.pop(name)]:
                 self._pending += (vars(each).get(x) for each in kind.__mro__ for x in _CONSTRUCTORS)
 
@@ -167,8 +171,9 @@ class Reach:
             self._pending.append(value)
 
     def _result(self, value: Any, read: Any, label: str) -> None:
-        guard = self.guards[Kind.RESULT, id(value), None] = Guard(Kind.RESULT, read, None, label)
-        self._pending.append(guard.expected)
+        if (key := (Kind.RESULT, id(value), None)) not in self.guards:
+            self.guards[key] = Guard(Kind.RESULT, read, None, label)
+            self._pending.append(self.guards[key].expected)
 
     def _visit(self, value: Any) -> None:
         kind = type(value)
@@ -248,8 +253,11 @@ class Reach:
         names = names_in(code)
         if code.co_name in _PROTOCOL_METHODS and _is_installed(code):
             names = names._replace(globals=frozenset(), imports=frozenset(), callees=frozenset())
-        if Sign.FORMATS in names.signs and not _is_installed(code):
-            self.names |= _TO_TEXT
+        if not _is_installed(code):
+            self.names |= _TO_TEXT if Sign.FORMATS in names.signs else set()
+            if lookups := _LOOKUPS & (names.attributes | names.globals):
+                self._lookups |= lookups
+                self._pending += names.texts
         self.names |= names.attributes
         self.globals |= names.globals
         self.fragments |= names.fragments
@@ -293,6 +301,19 @@ class Reach:
             self._result(function, read, "a function's cache")
             self._pending += results
             self.memoized.update(map(id, nests.leaves(results)))
+
+    def _by_text(self) -> None:
+        """The modules and loggers that the code may look up by name, and the loggers' levels if it asks for those."""
+        if self._lookups - {"getLogger", "modules"} or ("modules" in self._lookups and "sys" in self.libraries):
+            for name in self._texts & sys.modules.keys():
+                self._module(name)
+        if self.names & {"isEnabledFor", "getEffectiveLevel"}:
+            loggers = [each for each in self._namespaces if issubclass(type(each), logging.Logger)]
+            if "getLogger" in self._lookups:
+                known = logging.root.manager.loggerDict
+                loggers += logging.root, *(known[name] for name in self._texts & known.keys())
+            for logger in (each for each in loggers if isinstance(each, logging.Logger)):
+                self._result(logger, functools.partial(hidden.level_of, logger), "a logger's level")
 
     def _module(self, name: str) -> object:
         if name in sys.modules:  # if not, the trace may be about to import it

@@ -9,6 +9,7 @@ import dataclasses
 import datetime
 import functools
 import itertools
+import logging
 import os
 import pathlib
 import random
@@ -215,6 +216,13 @@ def weakly(make):
     return types.SimpleNamespace(owner=model, weak=make(model))
 
 
+def quiet_logger():
+    logger = logging.getLogger("rates.model")
+    logger.setLevel(logging.NOTSET)
+    logging.getLogger("rates").setLevel(logging.ERROR)
+    return logger
+
+
 CASES = {
     "a cell": of_a_cell,
     "a global of a helper": of_a_global,
@@ -322,6 +330,16 @@ CASES = {
         lambda: weakly(lambda m: weakref.WeakValueDictionary(a=m)),
         lambda m, x: x * m.weak["a"].scale,
         lambda m: setattr(m.owner, "scale", 5.0),
+    ),
+    "an item of sys.modules": in_a_package("return x * sys.modules['rates.config'].RATE"),
+    "import_module": in_a_package("return x * importlib.import_module('rates.config').RATE"),
+    "a logger's level": held_by(
+        quiet_logger, lambda log, x: x * (5 if log.isEnabledFor(10) else 2), lambda log: log.parent.setLevel(10)
+    ),
+    "that of one found by name": held_by(
+        lambda: quiet_logger().name,
+        lambda name, x: x * (5 if logging.getLogger(name).isEnabledFor(10) else 2),
+        lambda name: logging.getLogger(name).setLevel(10),
     ),
     "the environment": of_the_environment,
 }
