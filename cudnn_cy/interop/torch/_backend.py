@@ -14,9 +14,10 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from cudnn_cy._tracing.options import checked
 from cudnn_cy.interop.torch._assembly import assemble
 from cudnn_cy.interop.torch._constants import move_constants
-from cudnn_cy.interop.torch._partition import STORE, partition
+from cudnn_cy.interop.torch._freezing import Frozen, kinds_of
+from cudnn_cy.interop.torch._partition import partition
 from cudnn_cy.interop.torch._recomputation import recompute_norms
-from cudnn_cy.interop.torch._translation import decompositions, value_of
+from cudnn_cy.interop.torch._translation import decompositions
 from cudnn_cy.interop.torch._wholes import kept_whole, opens_dual_level
 
 DEVICE_TYPE = "cuda"
@@ -32,10 +33,10 @@ _logger = logging.getLogger("cudnn_cy.torch")
 
 
 class _Compiler:
-    """Of the ATen graphs that come from one of Dynamo's."""
+    """Of the ATen graphs that come from one of Dynamo's. `kinds` has the inputs that `freeze` applies to."""
 
-    def __init__(self, options: dict[str, Any], freeze: bool, cudagraphs: bool) -> None:
-        self._options, self._freeze, self._recorder = options, freeze, None
+    def __init__(self, options: dict[str, Any], kinds: dict[int, str] | None, cudagraphs: bool) -> None:
+        self._options, self._kinds, self._recorder = options, kinds, None
         if cudagraphs:
             from cudnn_cy.interop.torch._cudagraphs import Recorder  # which imports much of Inductor
 
@@ -50,22 +51,28 @@ class _Compiler:
         for operator, reason in parts.fallbacks.items() if parts.device else ():
             _logger.warning("%s runs in PyTorch: %s", operator, reason)
         inputs = [node for node in module.graph.nodes if node.op == "placeholder"]
-        visible, frozen = None, set()
+        visible = None
         if kind == "backward":
             static = [index for index, node in enumerate(inputs) if not node.name.startswith("tangents")]
         else:
             metadata = torch._guards.TracingContext.get().fw_metadata
             static = list(metadata.static_input_indices)
             visible = metadata.num_forward if kind == "forward" else None
-        if self._freeze and kind == "inference":
-            written = {node.args[0] for node in module.graph.nodes if node.target is STORE}
-            frozen = {node for node in (inputs[index] for index in static) if _is_weight(node)} - written
+        frozen = Frozen(module.graph, self._kinds) if self._kinds is not None and kind == "inference" else None
+        constants = frozen.nodes if frozen else ()
         assembled = assemble(
-            module, parts, kind, self._options, visible=visible, is_backward=kind == "backward", frozen=frozen
+            module, parts, kind, self._options, visible=visible, is_backward=kind == "backward", frozen=constants
         )
-        run = self._recorder.wrap(assembled.forward, module, kind, static) if self._recorder else assembled.forward
+
+        def wrapped() -> Any:
+            return self._recorder.wrap(assembled.forward, module, kind, static) if self._recorder else assembled.forward
+
+        run = wrapped()
 
         def boxed(args: list[Any]) -> Any:
+            nonlocal run
+            if frozen and frozen.thaw(args):  # a CUDA graph would replay the old constants
+                run = wrapped()
             return run(args)
 
         boxed._boxed_call = True  # type: ignore[attr-defined]
@@ -80,10 +87,6 @@ def _divide(joint: Any, *args: Any, **kwargs: Any) -> Any:
     return min_cut_rematerialization_partition(joint, *args, **kwargs)
 
 
-def _is_weight(node: Any) -> bool:
-    return isinstance(value_of(node), torch.Tensor) and bool(value_of(node).is_floating_point())
-
-
 def backend(
     module: Any, examples: Sequence[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Any:
@@ -95,7 +98,8 @@ def backend(
     for name, flag in flags.items():
         if not isinstance(flag, bool):
             raise TypeError(f"torch.compile: {name} must be bool, not {flag!r}.")
-    compiler = _Compiler(checked("torch.compile", given, _FLAGS), **flags)
+    kinds = kinds_of(module, examples) if flags["freeze"] else None
+    compiler = _Compiler(checked("torch.compile", given, _FLAGS), kinds, flags["cudagraphs"])
     trace = aot_autograd(
         fw_compiler=functools.partial(compiler.compile, "forward"),
         bw_compiler=functools.partial(compiler.compile, "backward"),

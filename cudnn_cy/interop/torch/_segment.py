@@ -92,7 +92,8 @@ class Segment:
             for index, node in enumerate(outputs)
             if node not in free and isinstance(value_of(node), torch.Tensor)
         }
-        self._frozen, self._snapshots = [index for index, node in enumerate(inputs) if node in frozen], Snapshots()
+        self._frozen, self._snapshots = frozen, Snapshots()
+        self._constants = [(index, node) for index, node in enumerate(inputs) if node in frozen]
         self._has_tensor = any(isinstance(value_of(node), torch.Tensor) and node not in frozen for node in inputs)
         self._families = sorted(set(filter(None, map(_switches.tf32_family, nodes))))
         self._graphs: dict[tuple[bool, bool], Callable[..., Any]] = {}
@@ -104,8 +105,9 @@ class Segment:
         switches = _switches.allows_tf32(self._families), _switches.is_deterministic()
         graph = self._graphs.get(switches) or self._new_graph(switches)
         operands = list(args)
-        for index in self._frozen:
-            operands[index] = self._snapshots.of(args[index])
+        for index, node in self._constants:
+            if node in self._frozen:  # it may have turned out to be state
+                operands[index] = self._snapshots.of(args[index])
         if not self._has_tensor:  # a tensor decides the stream, the generator and the type of the results
             operands.append(torch.empty(1, device=self._device))
         try:
