@@ -113,6 +113,22 @@ def test_a_batch_that_the_module_would_treat_otherwise_is_refused(function, mess
         interpret(layer, randn(9, 3))
 
 
+@pytest.mark.parametrize("example", [1, 3])
+@pytest.mark.parametrize("function", [lambda x: x - x.mean(0) if x.shape[0] > 1 else x, lambda x: x.squeeze() * 2])
+def test_a_batch_of_one_takes_its_own_branch(function, example):
+    layer = pickle.loads(pickle.dumps(convert(Lambda(function), randn(example, 3))))
+    for x in (randn(1, 3), randn(2, 3)):
+        assert_close(interpret(layer, x), function(x))
+
+
+def test_a_batch_of_one_is_refused_if_its_branch_cannot_be_converted():
+    model = Lambda(lambda x: x * 2 if x.shape[0] > 1 else x.lgamma())
+    with pytest.raises(ValueError, match=r"at least 2, not \[1\]"):
+        interpret(convert(model, randn(3, 3)), randn(1, 3))
+    with pytest.raises(dnn.NotSupportedError, match="lgamma"):
+        convert(model, randn(1, 3))
+
+
 def test_other_arguments_are_those_of_the_examples():
     class Scaled(nn.Module):
         def forward(self, x, *, factor, extra):

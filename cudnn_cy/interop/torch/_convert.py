@@ -38,13 +38,28 @@ def convert(module: Any, /, *examples: Any, **keywords: Any) -> Layer:
         raise TypeError(f"convert: an example must be a PyTorch tensor, not {type(strange[0]).__name__}.")
     if not any(map(torch.is_tensor, given)):
         raise TypeError("convert: give an example of the module's input, as in convert(module, x).")
-    program = _exported(module, (examples, keywords), frees_batch=True)
+    arguments, copies = (examples, keywords), dict[int, Any]()
+    program = _exported(module, arguments, frees_batch=True)
     if not _is_batch_free(program):
-        program = _exported(module, (examples, keywords), frees_batch=False)
+        program = _exported(module, arguments, frees_batch=False)
     layer = Converted()
     _copy_arrays(module, layer)
-    layer._model = _model(module, program, (examples, keywords))
+    layer._model = _model(module, program, arguments, copies)
+    if _batch_sizes(program) and layer._model["batches"][0] == 1:
+        _add_single(layer._model, module, arguments, copies)
     return layer.train(module.training)
+
+
+def _add_single(model: dict[str, Any], module: Any, arguments: Any, copies: dict[int, Any]) -> None:
+    """Export takes a free size to be at least 2 and records no branch on that, so a batch of 1 is exported apart."""
+    given, shapes = nests.leaves(arguments), (shape for shape, _ in model["inputs"])
+    single = nests.map_leaves(lambda x: x[:1] if torch.is_tensor(x) and None in next(shapes) else x, arguments)
+    try:
+        model["single"] = _model(module, _exported(module, single, frees_batch=False), single, copies)
+    except Exception:
+        if all(x.shape == y.shape for x, y in zip(given, nests.leaves(single), strict=True) if torch.is_tensor(x)):
+            raise
+        model["batches"] = 2, model["batches"][1]
 
 
 def _exported(module: Any, arguments: Any, frees_batch: bool) -> Any:
@@ -83,7 +98,7 @@ def _batch_sizes(program: Any) -> list[Any]:
 
 
 def _range(program: Any) -> tuple[int, int | None]:
-    """Export assumes that a size is at least 2, although its graph serves for 1 too."""
+    """A least size of 2 is export's own assumption."""
     ranges = [size.shape_env.bound_sympy(size.expr) for size in _batch_sizes(program)]
     least = max((int(each.lower) for each in ranges), default=1)
     return least if least > 2 else 1, min((int(each.upper) for each in ranges if each.upper < 2**62), default=None)
@@ -145,7 +160,8 @@ def _nest(result: Any) -> Any:
     raise TypeError(f"convert: the module returns a {type(result).__name__}, but a layer only tuples, lists and dicts.")
 
 
-def _model(module: Any, program: Any, arguments: Any) -> dict[str, Any]:
+def _model(module: Any, program: Any, arguments: Any, copies: dict[int, Any]) -> dict[str, Any]:
+    """`copies` has the tensors that an earlier call made constants of, with those, by their ids."""
     signature, graph, state = program.graph_signature, program.graph, module.state_dict(keep_vars=True)
     placeholders = dict(zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True))
     held = {node: spec.target for node, spec in placeholders.items() if spec.kind is not InputKind.USER_INPUT}
@@ -165,6 +181,8 @@ def _model(module: Any, program: Any, arguments: Any) -> dict[str, Any]:
         else:
             raise NotSupportedError(f"convert: the module writes to {spec.target}, which is not in its state dict.")
     numbers, tensors = itertools.count(), {**program.state_dict, **program.constants}
+    for key in (held[node] for node in constants if id(tensors[held[node]]) not in copies):
+        copies[id(tensors[key])] = tensors[key], new_tensor(leaves.constant(owned_copy(tensors[key], key)), None)
     return {
         "name": type(module).__name__,
         "training": module.training,
@@ -175,7 +193,7 @@ def _model(module: Any, program: Any, arguments: Any) -> dict[str, Any]:
         ],
         "batches": _range(program),
         "arrays": [(held[node], dtype_name(value_of(node).dtype)) for node in arrays],
-        "constants": [new_tensor(leaves.constant(owned_copy(tensors[held[x]], held[x])), None) for x in constants],
+        "constants": [copies[id(tensors[held[node]])][1] for node in constants],
         "instructions": instructions,
         "result": _nest(torch.utils._pytree.tree_unflatten(results, program.call_spec.out_spec)),
         "stores": stores,

@@ -25,6 +25,7 @@ class Converted(Layer):
     of each among them (`inputs`, with None for the batch); the `batches` that it takes, from the least to the most;
     the `arrays` by key, with their dtypes; the `constants`; the `instructions`; the `result`; and the `stores`, which
     pair an input or array with its new value. Refs count the inputs, arrays, constants and instructions, in that order.
+    A batch of 1 runs the model `single`, if there is one.
     """
 
     _model: dict[str, Any]
@@ -34,7 +35,9 @@ class Converted(Layer):
         if self.training != model["training"]:
             mode = "training" if model["training"] else "eval"
             raise ValueError(f"{model['name']}: it was converted in {mode} mode. Convert the module in the other mode.")
-        inputs = [*self._checked(args, kwargs), *(self._array(*each) for each in model["arrays"]), *model["constants"]]
+        given, batch = self._checked(args, kwargs)
+        model = model.get("single", model) if batch == 1 else model
+        inputs = [*given, *(self._array(*each) for each in model["arrays"]), *model["constants"]]
         values = _script.run(model["instructions"], inputs)
         result = _script.resolve(model["result"], values)
         if model["stores"]:  # a result may be a view of what is overwritten
@@ -55,7 +58,8 @@ class Converted(Layer):
             )
         return array
 
-    def _checked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    def _checked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], int | None]:
+        """The inputs, and their batch size if that is free."""
         name, inputs, batches = self._model["name"], [], set()
         try:
             pairs = nests.pairs(self._model["arguments"], (args, kwargs), "the nest")
@@ -81,15 +85,19 @@ class Converted(Layer):
         if len(batches) > 1 or any(not least <= size <= (most or size) for size in batches):
             limits = f"at least {least}" if most is None else f"from {least} to {most}"
             raise ValueError(f"{name}: the inputs must have one batch size, {limits}, not {sorted(batches)}.")
-        return inputs
+        return inputs, min(batches, default=None)
 
     def _settings(self) -> str:
         return str(self._model["name"])
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
-        model = self._model | {"instructions": list(map(tuple, self._model["instructions"]))}
         state = {name: value for name, value in self.__getstate__().items() if name != "_model"}
-        return *pickling.reduced(KIND, model=describe_nest(model)), state
+        return *pickling.reduced(KIND, model=describe_nest(_stored(self._model))), state
+
+
+def _stored(model: dict[str, Any]) -> dict[str, Any]:
+    single = {"single": _stored(model["single"])} if "single" in model else {}
+    return model | single | {"instructions": list(map(tuple, model["instructions"]))}
 
 
 def _plain(x: Any) -> Any:
@@ -98,7 +106,8 @@ def _plain(x: Any) -> Any:
 
 def rebuilt(description: Mapping[str, Any]) -> Converted:
     layer, model = object.__new__(Converted), restore_nest(description["model"])
-    if unknown := {name for name, *_ in model["instructions"]} - RULES.keys():
+    names = {name for each in (model, model.get("single", model)) for name, *_ in each["instructions"]}
+    if unknown := names - RULES.keys():
         raise ValueError(f"The pickle has the operators {sorted(unknown)}, which this release lacks. Upgrade cudnn-cy.")
     vars(layer)["_model"] = model
     return layer
