@@ -22,12 +22,18 @@ cpdef enum Kind:
 
 
 cdef bint is_same(object now, object then) except -1:
+    cdef Py_ssize_t index
     if now is then:
         return True
     if type(now) is not type(then):
         return False
     if type(now) is tuple:
-        return len(now) == len(then) and all([is_same(a, b) for a, b in zip(now, then)])
+        if len(<tuple>now) != len(<tuple>then):
+            return False
+        for index in range(len(<tuple>now)):
+            if not is_same((<tuple>now)[index], (<tuple>then)[index]):
+                return False
+        return True
     if isinstance(now, float):
         return now.hex() == then.hex()
     return isinstance(now, (int, str, bytes, frozenset)) and now == then
