@@ -63,7 +63,7 @@ def names_in(code: types.CodeType) -> Names:
     found, texts = named("LOAD_GLOBAL", "LOAD_NAME"), set(filter(str.isidentifier, strings))
     attributes = named(*_ATTRIBUTES, "LOAD_SUPER_ATTR", "IMPORT_FROM")
     fields = _fields(code) if attributes & {"format", "format_map"} else set()
-    attributes |= fields
+    attributes |= fields | ({"__enter__", "__exit__"} if named("WITH_EXCEPT_START") else set())
     reads_all = _READERS_OF_ALL & (found | attributes) or named("MATCH_CLASS")
     fragments = {""} if reads_all else (texts or {""}) if found & {"getattr", "hasattr"} else ()
     items, wholes = set(), set(named("LOAD_METHOD", "IMPORT_FROM"))

@@ -31,7 +31,7 @@ from cudnn_cy._tracing.signature import Symbol
 _LIBRARIES = {*sys.stdlib_module_names, "cudnn_cy", "numpy", "torch", "cupy", "jax", "jaxlib", "numba", "_pytest"}
 _ATOMS = (int, float, complex, str, bytes, type(None), np.generic, np.dtype, Symbol)
 _PROTOCOLS = (
-    "call get getattr getattribute getitem class_getitem missing iter next reversed contains len hash enter exit "
+    "call get getattr getattribute getitem class_getitem missing iter next reversed contains len hash "
     "bool int float complex index array round floor ceil trunc eq ne lt le gt ge neg pos abs invert instancecheck"
 )
 _OPERATORS = "add sub mul truediv floordiv mod divmod pow matmul and or xor lshift rshift"
@@ -39,7 +39,8 @@ _IMPLICIT = {f"__{name}__" for name in _PROTOCOLS.split()}
 _IMPLICIT |= {f"__{side}{name}__" for name in _OPERATORS.split() for side in ("", "r", "i")}
 _TO_TEXT = {"__str__", "__repr__", "__format__"}  # these tend to read all of an object, so they need a sign of use
 # In an installed package, these lead to all the rest of it. What they read of their object is enough.
-_PROTOCOL_METHODS = (_IMPLICIT | _TO_TEXT) - {"__call__"}
+_PROTOCOL_METHODS = _IMPLICIT - {"__call__"} | {"__enter__"}
+_SWEEPING = _TO_TEXT | {"__hash__", "__array__", "__exit__"}  # these do so even through their object, and are left out
 _IMPLICIT |= {"forward", "_forward_hooks", "_forward_pre_hooks"}
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 _LOOKUPS = {"modules", "import_module", "__import__", "getLogger"}  # which find an object by its name
@@ -213,7 +214,7 @@ class Reach:
                 self._pending += (each for each in (*value.__mro__, kind) if not _is_library(each.__module__))
         elif kind not in weakref.ProxyTypes:
             self._contents(value)
-            if kind not in (tuple, list, dict, set, frozenset):
+            if kind not in (tuple, list, dict, set, frozenset, collections.OrderedDict):
                 self._instance(value)
 
     def _contents(self, value: Any) -> None:
@@ -250,6 +251,8 @@ class Reach:
         if _is_library(function.__globals__.get("__name__")):  # it may be a wrapper of the caller's function
             self._pending += (Guard(Kind.CELL, cell, None, "").expected for cell in cells)
             return
+        if code.co_name in _SWEEPING and _is_installed(code):
+            return
         names = names_in(code)
         if code.co_name in _PROTOCOL_METHODS and _is_installed(code):
             names = names._replace(globals=frozenset(), imports=frozenset(), callees=frozenset())
@@ -264,7 +267,6 @@ class Reach:
         self._wholes |= names.wholes
         self._reads |= names.reads
         self._callees |= names.callees
-        self.signs |= names.signs
         for name, key in names.items:
             self._items.setdefault(name, set()).add(key)
         self._namespaces += [function] * bool(vars(function))
@@ -272,7 +274,7 @@ class Reach:
             for name in ("__code__", *["__defaults__"] * bool(function.__defaults__)):
                 self._guard(Kind.ATTRIBUTE, function, name, f"the function {code.co_name}")
         for name, cell in zip(code.co_freevars, cells, strict=True):
-            self._guard(Kind.CELL, cell, None, name, name)
+            self._guard(Kind.CELL, cell, None, name, None if name == "__class__" else name)  # super() constructs none
         for name in names.globals:
             self._guard(Kind.ITEM, function.__globals__, name, name, name)
         self._pending += function.__defaults__, function.__kwdefaults__
@@ -284,6 +286,9 @@ class Reach:
         for variable, relative, path in names.imports:
             scope[relative] = self._module(_absolute(relative, function.__globals__))
             paths |= {(relative, *path, *rest) for name, *rest in names.paths if name == variable}
+        # An installed package that tries only the attributes of modules is asking for their version.
+        of_objects = any(path and type(scope.get(name)) is not types.ModuleType for name, *path in paths)
+        self.signs |= names.signs if of_objects or not _is_installed(code) else names.signs - {Sign.PROBES}
         owners = [scope.get(name) for name, *path in paths if "grad" in path]
         is_function = bool(owners) and all(type(each) is types.ModuleType for each in owners)  # as in cudnn_cy.grad
         self._of_tensors |= names.attributes & {"requires_grad", *["grad"] * (not is_function)}

@@ -223,6 +223,22 @@ def quiet_logger():
     return logger
 
 
+class Block:
+    scale = 2.0
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.result = self.scale
+
+
+def leaving(kind, x):
+    with kind() as block:
+        pass
+    return x * block.result
+
+
 CASES = {
     "a cell": of_a_cell,
     "a global of a helper": of_a_global,
@@ -341,6 +357,7 @@ CASES = {
         lambda name, x: x * (5 if logging.getLogger(name).isEnabledFor(10) else 2),
         lambda name: logging.getLogger(name).setLevel(10),
     ),
+    "the end of a with block": held_by(lambda: type("Kind", (Block,), {}), leaving, setting("scale")),
     "the environment": of_the_environment,
 }
 
@@ -547,7 +564,7 @@ def test_so_are_a_scheduler_and_a_tensor_s_attributes():
 
 def test_the_configuration_of_a_large_package_is_guarded_quickly():
     config = pytest.importorskip("transformers").LlamaConfig()
-    call = counted(lambda x: x * config.rms_norm_eps)
+    call = counted(lambda x: x * config.rms_norm_eps * len(f"{x.ndim}"))
     assert [call(), call(), setattr(config, "rms_norm_eps", 1.0), call()] == [1, 1, None, 2]
 
 
