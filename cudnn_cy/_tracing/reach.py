@@ -14,6 +14,7 @@ import functools
 import importlib.util
 import logging
 import operator
+import os
 import sys
 import threading
 import types
@@ -28,7 +29,8 @@ from cudnn_cy._tracing.bytecode import Sign, names_in
 from cudnn_cy._tracing.guards import MISSING, Guard, Kind
 from cudnn_cy._tracing.signature import Symbol
 
-_LIBRARIES = {*sys.stdlib_module_names, "cudnn_cy", "numpy", "torch", "cupy", "jax", "jaxlib", "numba", "_pytest"}
+_LIBRARIES = {"builtins", "cudnn_cy", "numpy", "torch", "cupy", "jax", "jaxlib", "numba", "_pytest"}
+_STANDARD_FOLDERS = (sys.base_prefix, sys.base_exec_prefix, os.path.dirname(os.__file__))
 _ATOMS = (int, float, complex, str, bytes, type(None), np.generic, np.dtype, Symbol)
 _PROTOCOLS = (
     "call get getattr getattribute getitem class_getitem missing iter next reversed contains len hash "
@@ -53,7 +55,14 @@ _Key = tuple[Kind, int, Hashable]
 
 
 def _is_library(module: object) -> bool:
-    return str(module).partition(".")[0] in _LIBRARIES
+    package = str(module).partition(".")[0]
+    return package in _LIBRARIES or (package in sys.stdlib_module_names and not _is_namesake(package))
+
+
+def _is_namesake(package: str) -> bool:
+    """Whether the caller's own module, such as a profile.py, has taken that name of the standard library."""
+    file = _dict_of(sys.modules.get(package)).get("__file__")
+    return isinstance(file, str) and not file.startswith(_STANDARD_FOLDERS)
 
 
 def _is_atom(kind: type) -> bool:

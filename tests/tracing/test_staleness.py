@@ -468,6 +468,14 @@ def test_what_only_a_message_shows_traces_nothing():
     assert [call(), setattr(trainer, "step", 1), call()] == [1, None, 1]
 
 
+def test_a_module_with_a_standard_name_is_followed(monkeypatch):
+    module = types.ModuleType("profile")
+    exec("__file__, RATE = '/project/profile.py', 2\ndef function(x): return x * RATE", vars(module))
+    monkeypatch.setitem(sys.modules, "profile", module)
+    call = counted(module.function)
+    assert [call(), call(), setattr(module, "RATE", 5), call()] == [1, 1, None, 2]
+
+
 def test_what_the_function_counts_itself_traces_nothing():
     state, counts = types.SimpleNamespace(count=0, seen={}, shapes=set()), [0]
 
