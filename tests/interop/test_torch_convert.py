@@ -54,7 +54,7 @@ def test_models_keep_their_keys_and_take_any_batch(name):
     model, inputs = torch_models.build(name)
     layer = pickle.loads(pickle.dumps(convert(model.eval(), *inputs(1))))
     assert layer.state_dict().keys() == model.state_dict().keys()
-    assert len(layer.parameters()) == len(list(model.parameters()))
+    assert len(layer.parameters()) == sum(x.requires_grad for x in model.parameters())
     for batch in (inputs(1), inputs(3)):
         assert_close(tensors_of(interpret(layer, *batch)), tensors_of(model(*batch)), 2e-5)
     assert layer.compile(*(dnn.Spec(x.shape, x.dtype) for x in inputs(4)), target="h100").steps
@@ -67,6 +67,66 @@ def test_training_has_gradients_and_updates_the_buffers():
     model(x).backward(dy)
     assert_close(gradients, {name: weight.grad for name, weight in model.named_parameters()}, floor=1)
     assert_close({key: torch.tensor(host(x)) for key, x in layer.state_dict().items()}, dict(model.state_dict()))
+
+
+def gradients_of(layer, x):
+    return interpret(lambda x: layer.vjp(x)[1](1.0), x)
+
+
+@pytest.mark.parametrize("outside", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("inside", [torch.no_grad, torch.inference_mode])
+def test_what_autograd_does_not_track_has_no_gradient(inside, outside):
+    def function(layers, x):
+        y, total = layers[0](x), torch.zeros_like(x)
+        with inside():
+            target, same, transposed = layers[1](x) * y, y.contiguous(), (y * 2).T
+            total += y
+        return (target + same + transposed.T + total) * layers[1](x)
+
+    model, x = Lambda(function, nn.Linear(3, 3), nn.Linear(3, 3)), randn(2, 3)
+    model.layers[0].bias.requires_grad_(False)
+    with outside():
+        layer = convert(model, x)
+    model(x.requires_grad_()).sum().backward()
+    expected = {name: weight.grad for name, weight in model.named_parameters() if weight.requires_grad}
+    dx, found = gradients_of(layer, x.detach())
+    assert_close(found, expected)
+    assert_close(dx, x.grad)
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x)
+    backward = staticmethod(lambda ctx, dy: -dy)
+
+
+def hooked(x):
+    y = x * 2
+    if y.requires_grad:
+        y.register_hook(torch.neg)
+    return y
+
+
+def clipped(x):
+    y = x * 2
+    with torch.no_grad():
+        y[:, 0].clamp_(min=0)
+    return y
+
+
+@pytest.mark.planning
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [(Reversed.apply, "Function Reversed has a backward"), (hooked, "backward hook"), (clipped, "clamp_ overwrites")],
+)
+def test_a_gradient_that_is_not_the_operators_is_an_error(function, cause):
+    model, x = Lambda(lambda x: function(x).sin()), randn(2, 3)
+    layer = pickle.loads(pickle.dumps(convert(model, x)))
+    assert_close(interpret(layer, x), model(x))
+    plan = layer.compile(dnn.Spec(x.shape, x.dtype), target="h100")
+    assert len(plan.steps) == len(pickle.loads(pickle.dumps(plan)).steps) == 1
+    for batch in (x, x[:1]):
+        with pytest.raises(NotImplementedError, match=f"Lambda: the converted layer has no gradient.*{cause}"):
+            gradients_of(layer, batch)
 
 
 def test_it_loads_a_state_dict_freezes_and_copies():
@@ -165,6 +225,15 @@ def test_it_runs_on_numpy(name, device):
     expected = tensors_of(model.eval()(*batch))
     layer = pickle.loads(pickle.dumps(convert(model.to(device), *(x.to(device) for x in inputs(2)))))
     assert_close(list(map(torch.tensor, nests.leaves(layer(*(x.numpy() for x in batch))))), expected, 2e-5)
+
+
+@pytest.mark.gpu
+def test_a_layer_without_a_gradient_runs_at_each_batch():
+    model = Lambda(lambda layers, x: Reversed.apply(layers[0](x)).squeeze(0), nn.Linear(3, 4)).cuda()
+    layer = convert(model, randn(2, 3).cuda())
+    with torch.no_grad():
+        for x in (randn(1, 3).cuda(), randn(3, 3).cuda()):
+            assert_close(layer(x), model(x))
 
 
 @pytest.mark.gpu

@@ -17,6 +17,7 @@ from cudnn_cy._tracing.trace import new_tensor
 from cudnn_cy.bindings import NotSupportedError
 from cudnn_cy.interop.torch._converted import Converted
 from cudnn_cy.interop.torch._table import RULES
+from cudnn_cy.interop.torch._tracking import Tracking
 from cudnn_cy.interop.torch._translation import decompositions, dtype_name, name_of, refusal, shown, translate, value_of
 from cudnn_cy.layers import Layer
 from cudnn_cy.layers._stored import Stored, owned_copy
@@ -33,6 +34,8 @@ def convert(module: Any, /, *examples: Any, **keywords: Any) -> Layer:
     """
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"convert: expected a torch.nn.Module, not {type(module).__name__}.")
+    if isinstance(module, torch.jit.ScriptModule):
+        raise TypeError("convert: a ScriptModule cannot be exported. Pass the module that it was made from.")
     given = nests.leaves((examples, keywords))
     if strange := [x for x in given if not isinstance(x, torch.Tensor | int | float | str | None)]:
         raise TypeError(f"convert: an example must be a PyTorch tensor, not {type(strange[0]).__name__}.")
@@ -62,6 +65,8 @@ def _add_single(model: dict[str, Any], module: Any, arguments: Any, copies: dict
         model["batches"] = 2, model["batches"][1]
 
 
+@torch.inference_mode(False)  # type: ignore[untyped-decorator]
+@torch.enable_grad()  # type: ignore[untyped-decorator]
 def _exported(module: Any, arguments: Any, frees_batch: bool) -> Any:
     batch = next((x.shape[0] for x in nests.leaves(arguments) if torch.is_tensor(x) and x.ndim), None)
     sizes = torch.export.ShapesCollection()
@@ -70,14 +75,18 @@ def _exported(module: Any, arguments: Any, frees_batch: bool) -> Any:
         if not torch.is_tensor(x):
             return x
         x = x.detach().clone()  # export would take a tensor that is given twice for one input
+        x = x.requires_grad_().clone() if x.is_floating_point() else x  # not a leaf, so the module may overwrite it
         if frees_batch and x.ndim and x.shape[0] == batch:
-            x = torch.cat([x, x]) if batch == 1 else x  # and a size of 1 for fixed
+            x = torch.cat([x, x]) if batch == 1 else x  # export takes a size of 1 for fixed
             sizes[x] = {0: torch.export.Dim.AUTO}
         return x
 
-    args, kwargs = nests.map_leaves(example, arguments)
+    (args, kwargs), tracking = nests.map_leaves(example, arguments), Tracking()
     try:
-        program = torch.export.export(module, args, kwargs, dynamic_shapes=sizes if frees_batch else None, strict=False)
+        with tracking.of(module):
+            program = torch.export.export(
+                module, args, kwargs, dynamic_shapes=sizes if frees_batch else None, strict=False
+            )
     except Exception:
         if frees_batch:
             return None
@@ -89,7 +98,9 @@ def _exported(module: Any, arguments: Any, frees_batch: bool) -> Any:
         if (name in RULES and name not in _WRITING) or not (is_composite or target in decompositions()):
             del table[target]
     table.update(decompositions())
-    return program.run_decompositions(table)
+    program = program.run_decompositions(table)
+    program.graph_module.meta["no_gradient"] = tracking.obstacle
+    return program
 
 
 def _batch_sizes(program: Any) -> list[Any]:
@@ -128,7 +139,8 @@ def _copy_arrays(module: Any, root: Layer) -> None:
         for part in path:
             layer = layer._children.setdefault(part, Layer())
         if id(tensor) not in copies:
-            copies[id(tensor)] = Stored(owned_copy(tensor, f"convert: {key}"), isinstance(tensor, torch.nn.Parameter))
+            is_trainable = isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad
+            copies[id(tensor)] = Stored(owned_copy(tensor, f"convert: {key}"), is_trainable)
         layer._trainable[name] = copies[id(tensor)].trainable
         layer._replace(name, copies[id(tensor)])
 
@@ -197,4 +209,5 @@ def _model(module: Any, program: Any, arguments: Any, copies: dict[int, Any]) ->
         "instructions": instructions,
         "result": _nest(torch.utils._pytree.tree_unflatten(results, program.call_spec.out_spec)),
         "stores": stores,
+        "no_gradient": program.graph_module.meta["no_gradient"],
     }

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
-from typing import Any, SupportsIndex
+from typing import Any, NoReturn, SupportsIndex
 
+from cudnn_cy._compiler.primitives import COPY
 from cudnn_cy._core import pickling
+from cudnn_cy._ir.scattering import SURROGATE
 from cudnn_cy._ops.conversion import clone
 from cudnn_cy._tracing import Traced, nests
 from cudnn_cy._tracing.dispatch import Ref
 from cudnn_cy._tracing.floats import static
 from cudnn_cy._tracing.portable import describe_nest, restore_nest
+from cudnn_cy._tracing.trace import new_tensor, trace_of
+from cudnn_cy._tracing.vjp import is_differentiable
 from cudnn_cy.interop.torch import _script
 from cudnn_cy.interop.torch._table import RULES
 from cudnn_cy.layers import Layer
@@ -25,7 +30,7 @@ class Converted(Layer):
     of each among them (`inputs`, with None for the batch); the `batches` that it takes, from the least to the most;
     the `arrays` by key, with their dtypes; the `constants`; the `instructions`; the `result`; and the `stores`, which
     pair an input or array with its new value. Refs count the inputs, arrays, constants and instructions, in that order.
-    A batch of 1 runs the model `single`, if there is one.
+    A batch of 1 runs the model `single`, if there is one. `no_gradient` may say why a gradient is an error.
     """
 
     _model: dict[str, Any]
@@ -43,6 +48,8 @@ class Converted(Layer):
         if model["stores"]:  # a result may be a view of what is overwritten
             result = nests.map_leaves(lambda y: clone(y) if isinstance(y, Traced) else y, result)
         _script.store(_script.resolve(model["stores"], values))
+        if reason := model.get("no_gradient"):
+            return _without_gradient(result, f"{model['name']}: the converted layer has no gradient, since {reason}.")
         return result
 
     def _array(self, key: str, dtype: str) -> Any:
@@ -93,6 +100,21 @@ class Converted(Layer):
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
         state = {name: value for name, value in self.__getstate__().items() if name != "_model"}
         return *pickling.reduced(KIND, model=describe_nest(_stored(self._model))), state
+
+
+def _without_gradient(result: Any, message: str) -> Any:
+    """The same result. Its gradient goes to a copy whose rule raises, and which the compiler drops."""
+
+    def refuse(*_: Any) -> NoReturn:
+        raise NotImplementedError(message)
+
+    barrier, trace = copy.copy(COPY), trace_of(())
+    barrier.gradient(refuse)
+
+    def guarded(y: Any) -> Any:
+        return new_tensor(SURROGATE(trace.read(y), barrier(trace.read(y))), trace) if is_differentiable(y) else y
+
+    return nests.map_leaves(guarded, result)
 
 
 def _stored(model: dict[str, Any]) -> dict[str, Any]:
