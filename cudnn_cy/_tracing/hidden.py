@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 CACHED_FUNCTION = type(functools.cache(len))
-_VIEWS = tuple(type(view) for view in ({}.keys(), {}.values(), {}.items()))
+_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 _HOLDING = {
     weakref.WeakKeyDictionary: "data",
     weakref.WeakValueDictionary: "data",

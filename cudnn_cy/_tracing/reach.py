@@ -25,7 +25,7 @@ from typing import Any
 import numpy as np
 
 from cudnn_cy._tracing import hidden, nests, outside
-from cudnn_cy._tracing.bytecode import Sign, names_in
+from cudnn_cy._tracing.bytecode import Names, Sign, names_in
 from cudnn_cy._tracing.guards import MISSING, Guard, Kind
 from cudnn_cy._tracing.signature import Symbol
 
@@ -278,6 +278,10 @@ class Reach:
         self._callees |= names.callees
         for name, key in names.items:
             self._items.setdefault(name, set()).add(key)
+        self._variables(function, names)
+
+    def _variables(self, function: types.FunctionType, names: Names) -> None:
+        code, cells = function.__code__, function.__closure__ or ()
         self._namespaces += [function] * bool(vars(function))
         if not _is_installed(code):  # a notebook's autoreload replaces these in place
             for name in ("__code__", *["__defaults__"] * bool(function.__defaults__)):
@@ -292,9 +296,9 @@ class Reach:
             scope[name] = self.guards[Kind.CELL, id(cell), None].expected
         imported = {each.variable for each in names.imports} - scope.keys()
         paths = {path for path in names.paths if path[0] not in imported}
-        for variable, relative, path in names.imports:
-            scope[relative] = self._module(_absolute(relative, function.__globals__))
-            paths |= {(relative, *path, *rest) for name, *rest in names.paths if name == variable}
+        for variable, module, members in names.imports:
+            scope[module] = self._module(_absolute(module, function.__globals__))
+            paths |= {(module, *members, *rest) for name, *rest in names.paths if name == variable}
         # An installed package that tries only the attributes of modules is asking for their version.
         of_objects = any(path and type(scope.get(name)) is not types.ModuleType for name, *path in paths)
         self.signs |= names.signs if of_objects or not _is_installed(code) else names.signs - {Sign.PROBES}

@@ -68,8 +68,12 @@ def watching(trace: Trace, roots: Sequence[object]) -> Iterator[None]:
     arrays = [x for x in after.arrays if isinstance(x, np.ndarray) and id(x) not in trace.snapshotted]
     written = {id(x): x for x in arrays if id(x) in contents and not contents[id(x)].holds()}
     _written.update(written)
-    cause = _single_use(before, after, bool(packages - {"numpy", "cupy"}), makes_constants)
-    if cause := "a NumPy array, which it writes," if written else cause:
+    has_others = bool(packages - {"numpy", "cupy"})
+    if (
+        cause := "a NumPy array, which it writes,"
+        if written
+        else _single_use(before, after, has_others, makes_constants)
+    ):
         guards = [Guard(Kind.RESULT, object, None, cause)]  # no new object is the former one
     computes |= any(id(x) in _written for x in arrays)
     for x in arrays:
@@ -178,7 +182,7 @@ def _package(array: object) -> str:
 
 
 def _is_writable(array: Any) -> bool:
-    return isinstance(array, np.ndarray) and array.flags.writeable
+    return isinstance(array, np.ndarray) and not array.__array_interface__["data"][1]  # `flags` may warn
 
 
 def _temporaries(trace: Trace, reach: Reach) -> list[Any]:

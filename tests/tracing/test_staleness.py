@@ -307,7 +307,9 @@ CASES = {
     ),
     "a cleared cache": held_by(lambda: cached(None), lambda f, x: x * f().scale, clearing),
     "a bounded one": held_by(lambda: cached(8), lambda f, x: x * f().scale, clearing),
-    "an inherited attribute": of_a_subclass(lambda m, x: x * type(m).shared, "shared", 5.0),
+    "an inherited attribute": held_by(
+        lambda: type("Kind", (Model,), {}), lambda kind, x: x * kind.shared, setting("shared")
+    ),
     "an overridden method": of_a_subclass(lambda m, x: x * m.gain(), "gain", lambda _: 5.0),
     "a replaced property": of_a_subclass(lambda m, x: x * m.rate, "rate", property(lambda _: 5.0), 1),
     "a replaced static method": of_a_subclass(lambda m, x: x * m.fixed(), "fixed", staticmethod(lambda: 5.0), 1),
