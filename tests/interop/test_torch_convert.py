@@ -16,6 +16,7 @@ from support.peers import (  # noqa: E402
     torch_models,
 )
 from support.peers.torch_backend import Lambda, assert_close, randn, tensors_of  # noqa: E402
+from torch.nn.utils import prune  # noqa: E402
 
 from cudnn_cy._tracing import nests  # noqa: E402
 from cudnn_cy._tracing.dispatch import Ref  # noqa: E402
@@ -187,6 +188,53 @@ def test_a_batch_of_one_is_refused_if_its_branch_cannot_be_converted():
         interpret(convert(model, randn(3, 3)), randn(1, 3))
     with pytest.raises(dnn.NotSupportedError, match="lgamma"):
         convert(model, randn(1, 3))
+
+
+class Keeping(nn.Module):
+    """`update(kept, x)` gives what it keeps for the next call."""
+
+    def __init__(self, first, update):
+        super().__init__()
+        self.kept, self.update = first, update
+
+    def forward(self, x):
+        self.kept = self.update(self.kept, x)
+        return x * sum(nests.leaves(self.kept)) * torch.tensor(2.0)
+
+
+STATES = {
+    "sum": (torch.zeros(3), lambda kept, x: kept + x.sum(0)),
+    "count": (0, lambda kept, x: kept + 1),
+    "first input": (None, lambda kept, x: x.sum(0) if kept is None else kept),
+    "first draw": (None, lambda kept, x: torch.rand(3) if kept is None else kept),
+    "growing": (None, lambda kept, x: x if kept is None else torch.cat([kept, x])),
+    "queue": ([0, 0, 0], lambda kept, x: [*kept[1:], x.sum(0)]),
+}
+
+
+@pytest.mark.parametrize("name", STATES)
+def test_state_in_a_plain_attribute_is_refused(name):
+    with pytest.raises(dnn.NotSupportedError, match=r"writes to 0\.kept, which is not in its state dict"):
+        convert(nn.Sequential(Keeping(*STATES[name])), randn(2, 3))
+
+
+def test_caches_and_derived_weights_are_no_state(bench):
+    def table(kept, x):
+        return torch.arange(x.shape[1], device=x.device).sin() if kept is None or len(kept) < x.shape[1] else kept
+
+    def cached(module, inputs):
+        if not hasattr(module, "scale"):
+            module.scale = torch.ones(3, device=inputs[0].device) * 2
+        return inputs[0] * module.scale
+
+    layers = [nn.utils.spectral_norm(nn.Linear(3, 3)), prune.l1_unstructured(nn.Linear(3, 3), "weight", 0.5)]
+    layers += [layers[1], nn.BatchNorm1d(3), Keeping(None, table), Keeping(None, lambda kept, x: x.tanh())]
+    model, x = nn.Sequential(*layers).double().to(bench.device), randn(4, 3).to(bench.device)
+    model.register_forward_pre_hook(cached)
+    layer = convert(model, x)
+    with torch.no_grad():
+        for _ in range(2):
+            assert_close(layer(x) if x.is_cuda else interpret(layer, x), model(x), 1e-6)
 
 
 def test_other_arguments_are_those_of_the_examples():

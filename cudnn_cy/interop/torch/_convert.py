@@ -15,6 +15,7 @@ from cudnn_cy._tracing import nests
 from cudnn_cy._tracing.dispatch import Ref
 from cudnn_cy._tracing.trace import new_tensor
 from cudnn_cy.bindings import NotSupportedError
+from cudnn_cy.interop.torch._attributes import carried, noting_writes
 from cudnn_cy.interop.torch._converted import Converted
 from cudnn_cy.interop.torch._table import RULES
 from cudnn_cy.interop.torch._tracking import Tracking
@@ -81,9 +82,9 @@ def _exported(module: Any, arguments: Any, frees_batch: bool) -> Any:
             sizes[x] = {0: torch.export.Dim.AUTO}
         return x
 
-    (args, kwargs), tracking = nests.map_leaves(example, arguments), Tracking()
+    (args, kwargs), tracking, written = nests.map_leaves(example, arguments), Tracking(), set[str]()
     try:
-        with tracking.of(module):
+        with tracking.of(module), noting_writes(module, written):
             program = torch.export.export(
                 module, args, kwargs, dynamic_shapes=sizes if frees_batch else None, strict=False
             )
@@ -91,6 +92,8 @@ def _exported(module: Any, arguments: Any, frees_batch: bool) -> Any:
         if frees_batch:
             return None
         raise
+    if written and (names := carried(module, (args, kwargs), written)):
+        raise _not_in_state_dict(", ".join(names))
     table = torch.export.default_decompositions()
     for target in list(table.keys()):
         name = name_of(target)
@@ -101,6 +104,10 @@ def _exported(module: Any, arguments: Any, frees_batch: bool) -> Any:
     program = program.run_decompositions(table)
     program.graph_module.meta["no_gradient"] = tracking.obstacle
     return program
+
+
+def _not_in_state_dict(name: str) -> NotSupportedError:
+    return NotSupportedError(f"convert: the module writes to {name}, which is not in its state dict.")
 
 
 def _batch_sizes(program: Any) -> list[Any]:
@@ -191,7 +198,7 @@ def _model(module: Any, program: Any, arguments: Any, copies: dict[int, Any]) ->
         elif spec.target in written:
             stores.append((refs[written[spec.target]], value))
         else:
-            raise NotSupportedError(f"convert: the module writes to {spec.target}, which is not in its state dict.")
+            raise _not_in_state_dict(spec.target)
     numbers, tensors = itertools.count(), {**program.state_dict, **program.constants}
     for key in (held[node] for node in constants if id(tensors[held[node]]) not in copies):
         copies[id(tensors[key])] = tensors[key], new_tensor(leaves.constant(owned_copy(tensors[key], key)), None)

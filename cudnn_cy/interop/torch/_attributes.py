@@ -1,0 +1,115 @@
+"""State that a module keeps in plain attributes. Export reads their present values, and drops what is assigned."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils import _pytree as pytree
+
+from cudnn_cy._tracing import nests
+
+_OF_EVERY_MODULE = set(vars(torch.nn.Module()))
+
+
+def _attributes(module: Any) -> dict[str, list[Any]]:
+    """The tensors and plain values in each."""
+    return {
+        f"{path}.{name}" if path else name: _contents(value)
+        for path, each in module.named_modules()
+        for name, value in vars(each).items()
+        if name not in _OF_EVERY_MODULE
+    }
+
+
+def _contents(nest: Any) -> list[Any]:
+    kinds = torch.Tensor, torch.SymInt, torch.SymFloat, int, float, str
+    return [leaf for leaf in pytree.tree_leaves(nest) if isinstance(leaf, kinds)]
+
+
+@contextlib.contextmanager
+def noting_writes(module: Any, written: set[str]) -> Iterator[None]:
+    """Adds the attributes that a call changes to `written`. Afterwards it removes new ones, which export leaves."""
+    before, names = _attributes(module), {each: set(vars(each)) for each in module.modules()}
+
+    def note(*_: Any) -> None:
+        for name, new in _attributes(module).items():
+            old = before.get(name, [])
+            if len(old) != len(new) or not all(map(operator.is_, old, new)):
+                written.add(name)
+
+    try:
+        with module.register_forward_hook(note):
+            yield
+    finally:
+        for each, own in names.items():
+            for name in vars(each).keys() - own:
+                del vars(each)[name]
+
+
+class _Twice(torch.nn.Module):  # type: ignore[misc]
+    """The attributes `names` and the result after each of two calls, which both start from the same state dict."""
+
+    def __init__(self, module: Any, names: Collection[str]) -> None:
+        super().__init__()
+        self.module, self.names = module, names
+
+    def forward(self, *calls: Any) -> list[list[Any]]:
+        found, tensors = [], self.module.state_dict(keep_vars=True)
+        paths = dict(self.module.named_modules())  # one for a module that is used twice
+        for args, kwargs in calls:
+            state = {key: x.clone() for key, x in tensors.items() if key.rpartition(".")[0] in paths}
+            result = torch.func.functional_call(self.module, state, args, kwargs, tie_weights=False)
+            attributes = _attributes(self.module)
+            found.append([*(attributes.get(name, []) for name in self.names), _contents(result)])
+        return found
+
+
+def carried(module: Any, arguments: Any, written: Collection[str]) -> list[str]:
+    """Those of the `written` attributes through which one call affects the next, unlike a cache or a derived weight."""
+    names = sorted(written)
+    calls = [nests.map_leaves(lambda x: x.detach().clone() if torch.is_tensor(x) else x, arguments) for _ in range(2)]
+    try:
+        with noting_writes(module, set()):
+            program = torch.export.export(_Twice(module, names), tuple(calls), strict=False).run_decompositions({})
+    except Exception:  # one call did not fail, so the second has read what the first left
+        return names
+    outputs = zip(program.graph.output_node().args[0], program.graph_signature.output_specs, strict=True)
+    results = [y for y, spec in outputs if spec.kind is OutputKind.USER_OUTPUT]
+    first, second = pytree.tree_unflatten(results, program.call_spec.out_spec)
+    *are_alike, is_result_alike = (_is_alike(program, a, b) for a, b in zip(first, second, strict=True))
+    differing = [name for name, is_alike in zip(names, are_alike, strict=True) if not is_alike]
+    return differing or ([] if is_result_alike else names)
+
+
+def _is_alike(program: Any, first: Any, second: Any) -> bool:
+    """Whether the second call computes `second` from its inputs as the first computes `first` from its own."""
+    specs = dict(zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True))
+    inputs = [node for node, spec in specs.items() if spec.kind is InputKind.USER_INPUT]
+    twins = dict(zip(inputs[: len(inputs) // 2], inputs[len(inputs) // 2 :], strict=True))
+    pending, seen = [(first, second)], set()
+    while pending:
+        ours, theirs = map(nests.leaves, pending.pop())
+        if len(ours) != len(theirs):
+            return False
+        for a, b in zip(ours, theirs, strict=True):
+            if not (isinstance(a, torch.fx.Node) and isinstance(b, torch.fx.Node)):
+                is_same = repr(a) == repr(b)
+            elif a in inputs or b in inputs:
+                is_same = twins.get(a) is b
+            elif a in specs and b in specs:  # each call has its own constant for a `torch.tensor(...)`
+                x, y = (program.constants.get(specs[node].target) for node in (a, b))
+                is_same = a is b or (x is not None and y is not None and torch.equal(x.cpu(), y.cpu()))
+            else:
+                is_kept_draw = a is b and torch.Tag.nondeterministic_seeded in getattr(a.target, "tags", ())
+                is_same = a.target == b.target and not is_kept_draw
+                if (a, b) not in seen:
+                    seen.add((a, b))
+                    pending.append(((a.args, a.kwargs), (b.args, b.kwargs)))
+            if not is_same:
+                return False
+    return True
