@@ -65,7 +65,7 @@ def names_in(code: types.CodeType) -> Names:
     fields = _fields(code) if attributes & {"format", "format_map"} else set()
     attributes |= fields | ({"__enter__", "__exit__"} if named("WITH_EXCEPT_START") else set())
     reads_all = _READERS_OF_ALL & (found | attributes) or named("MATCH_CLASS")
-    fragments = {""} if reads_all else (texts or {""}) if found & {"getattr", "hasattr"} else ()
+    fragments = {""} if reads_all else (texts or {""}) if found & {"getattr", "hasattr", "globals"} else ()
     items, wholes = set(), set(named("LOAD_METHOD", "IMPORT_FROM"))
     for at, load in enumerate(steps):
         if load.opname in _LOADS:

@@ -212,7 +212,7 @@ class Reach:
             self._pending.append(value.__self__)
         elif kind is hidden.CACHED_FUNCTION:
             self._cached_function(value)
-        elif kind is operator.attrgetter:
+        elif kind in (operator.attrgetter, operator.methodcaller):
             self.fragments.add("")
         elif kind is contextvars.ContextVar:
             self._result(value, functools.partial(value.get, None), value.name)
@@ -290,6 +290,8 @@ class Reach:
             self._guard(Kind.CELL, cell, None, name, None if name == "__class__" else name)  # super() constructs none
         for name in names.globals:
             self._guard(Kind.ITEM, function.__globals__, name, name, name)
+        if "globals" in names.globals:
+            self._module(function.__globals__.get("__name__", ""))
         self._pending += function.__defaults__, function.__kwdefaults__
         scope = {name: function.__globals__[name] for name in names.globals & function.__globals__.keys()}
         for name, cell in zip(code.co_freevars, cells, strict=True):

@@ -10,6 +10,7 @@ import datetime
 import functools
 import itertools
 import logging
+import operator
 import os
 import pathlib
 import random
@@ -131,14 +132,14 @@ def in_a_package(*lines):
 
     def case():
         package, config, model = map(types.ModuleType, ("rates", "rates.config", "rates.model"))
-        sys.modules.update({"rates": package, "rates.config": config})
+        sys.modules.update({"rates": package, "rates.config": config, "rates.model": model})
         package.__path__, package.config, model.__package__ = [], config, "rates"
-        package.TOP = config.RATE = 2.0
+        package.TOP = config.RATE = model.RATE_1 = 2.0
         os.environ["CUDNN_CY_TEST_RATE"] = "2"
         exec("import importlib, sys\ndef function(x):\n    " + "\n    ".join(lines), vars(model))
 
         def change():
-            package.TOP = config.RATE = model.LATE = 5.0
+            package.TOP = config.RATE = model.RATE_1 = model.LATE = 5.0
             os.environ["CUDNN_CY_TEST_RATE"] = "5"
 
         return model.function, change
@@ -360,6 +361,12 @@ CASES = {
         lambda name: logging.getLogger(name).setLevel(10),
     ),
     "the end of a with block": held_by(lambda: type("Kind", (Block,), {}), leaving, setting("scale")),
+    "a global of a computed name": in_a_package("return x * globals()[f'RATE_{x.ndim}']"),
+    "a methodcaller": held_by(
+        lambda: types.SimpleNamespace(part=Adder(1.0), call=operator.methodcaller("add", 1.0)),
+        lambda m, x: x * m.call(m.part),
+        lambda m: setattr(m.part, "times", 4.0),
+    ),
     "the environment": of_the_environment,
 }
 
