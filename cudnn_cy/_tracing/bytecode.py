@@ -16,7 +16,7 @@ _VARIABLES = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _LOADS = (*_VARIABLES, "LOAD_ATTR")
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT")
-_COLLECTORS = {"append", "add", "extend", "appendleft"}
+COLLECTORS = {"append", "add", "extend", "appendleft"}
 _INDICES = {"BINARY_SLICE": 2, "STORE_SLICE": 2, "STORE_SUBSCR": 1}  # how many an instruction takes from the stack
 _ENDS = ("STORE_", "POP_", "RETURN_", "RAISE_", "YIELD_")  # of a statement or a condition
 _FILLER = ("EXTENDED_ARG", "TO_BOOL", "NOT_TAKEN", "NOP")
@@ -175,7 +175,7 @@ def _updates(steps: Sequence[dis.Instruction]) -> Iterator[int]:
     """The offsets of the loads whose value only goes back to where it came from."""
     statement: list[dis.Instruction] = []
     for previous, step in itertools.pairwise(steps):
-        if step.opname in _ATTRIBUTES and step.argval in _COLLECTORS:
+        if step.opname in _ATTRIBUTES and step.argval in COLLECTORS:
             yield previous.offset
         statement.append(step)
         if step.opname.startswith(("STORE_", "POP_", "JUMP_", "RETURN_", "RESUME", "FOR_ITER")):

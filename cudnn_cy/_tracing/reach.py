@@ -25,7 +25,7 @@ from typing import Any
 import numpy as np
 
 from cudnn_cy._tracing import hidden, nests, outside
-from cudnn_cy._tracing.bytecode import Names, Sign, names_in
+from cudnn_cy._tracing.bytecode import COLLECTORS, Names, Sign, names_in
 from cudnn_cy._tracing.guards import MISSING, Guard, Kind
 from cudnn_cy._tracing.signature import Symbol
 
@@ -67,6 +67,12 @@ def _is_namesake(package: str) -> bool:
 
 def _is_atom(kind: type) -> bool:
     return issubclass(kind, _ATOMS) and _is_library(kind.__module__)
+
+
+def _is_tally(value: object) -> bool:
+    """The caller's own subclass is none if it has an `add` or the like, which may return what it holds."""
+    own = (vars(each) for each in type(value).__mro__ if not _is_library(each.__module__))
+    return isinstance(value, _TALLIES) and all(map(COLLECTORS.isdisjoint, own))
 
 
 def _is_array(kind: type) -> bool:
@@ -148,7 +154,7 @@ class Reach:
 
         def is_read(key: _Key, below: frozenset[_Key] = frozenset()) -> bool:
             if key in self._name_of:
-                return self._name_of[key] in self._reads or not isinstance(self.guards[key].expected, _TALLIES)
+                return self._name_of[key] in self._reads or not _is_tally(self.guards[key].expected)
             above = [each for each in holders.get(key[1], ()) if each not in below]
             return not above or len(below) > 4 or any(is_read(each, below | {key}) for each in above)
 

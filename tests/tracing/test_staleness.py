@@ -103,6 +103,9 @@ class Scaled(list):
     def gain(self):
         return 2.0
 
+    def add(self, x):
+        return x * self[0]
+
 
 class Adder:
     def __init__(self, times):
@@ -366,6 +369,9 @@ CASES = {
         lambda: types.SimpleNamespace(part=Adder(1.0), call=operator.methodcaller("add", 1.0)),
         lambda m, x: x * m.call(m.part),
         lambda m: setattr(m.part, "times", 4.0),
+    ),
+    "a list's subclass with a method add": held_by(
+        lambda: types.SimpleNamespace(part=Scaled([2.0])), lambda m, x: m.part.add(x), lambda m: m.part.insert(0, 5.0)
     ),
     "the environment": of_the_environment,
 }
