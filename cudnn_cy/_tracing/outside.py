@@ -27,6 +27,7 @@ _CHANGING = {
 }
 # Those that make arrays, of which a function may make constants.
 _CHANGING_ARRAYS = {"numpy": "load|loadtxt|genfromtxt|fromfile|default_rng|RandomState", "torch": "load"}
+_CUPY_KERNELS = re.compile(r"ufunc|\w+Kernel|copyto|put\w*|place|fill_diagonal")
 _GETTER = re.compile(r"(is|are|get|current)_\w+|getpid")
 _PLAIN = (bool, int, float, str)
 
@@ -44,6 +45,14 @@ def changing(libraries: Collection[str], names: Collection[str], makes_constants
         if library in libraries and (found := next(filter(re.compile(pattern).fullmatch, names), None)):
             return f"{library}'s {found}"
     return None
+
+
+def is_cupy_kernel(root: Any, path: Sequence[str]) -> bool:
+    """Whether `root.path` is a ufunc or the like, which may overwrite an array that it is given."""
+    for name in path:
+        root = vars(root).get(name) if isinstance(root, types.ModuleType) else root
+    name = root.__name__ if isinstance(root, types.FunctionType) else type(root).__name__
+    return bool(_CUPY_KERNELS.fullmatch(name))
 
 
 def setting(root: Any, path: Sequence[str]) -> Callable[[], object] | None:

@@ -117,6 +117,7 @@ class Reach:
         self.called: set[str] = set()  # the own names of their functions and classes
         self.signs: set[Sign] = set()
         self.has_iterator = False  # whose position is hidden
+        self.has_cupy_kernel = False
         self._reads: set[str] = set(_IMPLICIT)
         self._name_of: dict[_Key, str] = {}
         self.fragments: set[str] = set()  # of the names that the code computes
@@ -195,6 +196,7 @@ class Reach:
         kind = type(value)
         if _is_library(library := outside.library_of(value)) and library != "builtins":
             self.libraries.add(library)
+            self.has_cupy_kernel |= library == "cupy" and outside.is_cupy_kernel(value, ())
             if issubclass(kind, type | types.FunctionType | types.BuiltinFunctionType):
                 self.called.add(value.__name__)
         if value is not sys.stdout and value is not sys.stderr:
@@ -348,6 +350,7 @@ class Reach:
 
     def _setting(self, root: object, path: tuple[str, ...], name: str) -> None:
         library, key = outside.library_of(root), (Kind.RESULT, 0, (id(root), path))
+        self.has_cupy_kernel |= library == "cupy" and outside.is_cupy_kernel(root, path)
         is_candidate = _is_library(library) and library not in _WITHOUT_SETTINGS and key not in self.guards
         if is_candidate and not _is_array(type(root)) and (read := outside.setting(root, path)):
             self.guards[key] = Guard(Kind.RESULT, read, None, ".".join((name, *path)))

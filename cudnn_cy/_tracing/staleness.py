@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import pickle
 import random
 import re
 import sys
-import warnings
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -17,7 +15,7 @@ import numpy as np
 
 from cudnn_cy._core import inspection, stand_ins
 from cudnn_cy._core.array import ArrayBase
-from cudnn_cy._tracing import nests, outside
+from cudnn_cy._tracing import cupy_access, nests, outside
 from cudnn_cy._tracing.aliases import overlap
 from cudnn_cy._tracing.bytecode import Sign
 from cudnn_cy._tracing.guards import Guard, Guards, Kind
@@ -43,12 +41,17 @@ def watching(trace: Trace, roots: Sequence[object]) -> Iterator[None]:
     """Around the function's run. It adds to the trace's conditions, or raises ValueError."""
     before, origins = Reach(roots), Origins(trace.name)
     states, contents = _random_states(before), {id(x): guard_of(x) for x in before.arrays if _is_writable(x)}
-    packages = {_package(x) for x in before.arrays if _is_host_readable(x)}
-    with origins.tracking(), _without_cupy_reads(trace.name) if "cupy" in packages else contextlib.nullcontext():
+    readable = [x for x in before.arrays if _is_host_readable(x)]
+    packages = set(map(_package, readable))
+    with (
+        origins.tracking(),
+        cupy_access.refused(trace.name, readable) if "cupy" in packages else contextlib.nullcontext(),
+    ):
         yield
     after = Reach(roots)
-    lifted, readable = {id(x) for x in trace.closed_arrays}, [x for x in before.arrays if _is_host_readable(x)]
-    own = _temporaries(trace, after)
+    lifted, readable = {id(x) for x in trace.closed_arrays}, readable + origins.lent
+    temporaries = _temporaries(trace, after)
+    own = [x for x in temporaries if _library(x) not in ("torch", "jax")]
     new = [x for x in trace.closed_arrays if id(x) not in before.objects]
     own += (x for x in new if id(x) in after.objects and id(x) not in after.memoized and _is_host_readable(x))
     made = [x for x in own if not any(overlap(x, other) for other in readable)]
@@ -56,6 +59,7 @@ def watching(trace: Trace, roots: Sequence[object]) -> Iterator[None]:
     if states != _random_states(before) and (made or not makes_constants):
         raise ValueError(f"{trace.name}: it draws a random number on the host, which would never change. {_REMEDY}")
     stale = [x for x in made if _may_be_stale(x, after.names | after.globals, readable)]
+    stale += (x for x in temporaries if _library(x) == "torch" and origins.is_unseen(x))
     if stale := stale or [x for x in new if _library(x) == "torch" and origins.is_stale(x)]:
         raise ValueError(
             f"{trace.name}: it uses a {type(stale[0]).__name__} that another library computes while the function is "
@@ -64,16 +68,11 @@ def watching(trace: Trace, roots: Sequence[object]) -> Iterator[None]:
     # An operand may change at every call, and a large array is slow to read. They need a sign of work on the host.
     computes = bool(made or origins.has_numpy or trace.has_numpy_scalars or _HOST_READS & (after.names | after.globals))
     computes |= Sign.DECIDES in after.signs
-    guards = after.read_guards() + _of_torch(trace, after)
+    guards = after.read_guards() + _of_torch(trace, after) + origins.guards()
     arrays = [x for x in after.arrays if isinstance(x, np.ndarray) and id(x) not in trace.snapshotted]
     written = {id(x): x for x in arrays if id(x) in contents and not contents[id(x)].holds()}
     _written.update(written)
-    has_others = bool(packages - {"numpy", "cupy"})
-    if (
-        cause := "a NumPy array, which it writes,"
-        if written
-        else _single_use(before, after, has_others, makes_constants)
-    ):
+    if cause := "a NumPy array, which it writes," if written else _single_use(before, after, packages, makes_constants):
         guards = [Guard(Kind.RESULT, object, None, cause)]  # no new object is the former one
     computes |= any(id(x) in _written for x in arrays)
     for x in arrays:
@@ -132,7 +131,7 @@ def _may_be_stale(array: Any, names: set[str], readable: Sequence[Any]) -> bool:
     return has_sources or "random" in names
 
 
-def _single_use(before: Reach, after: Reach, has_others: bool, makes_constants: bool) -> str | None:
+def _single_use(before: Reach, after: Reach, packages: set[str], makes_constants: bool) -> str | None:
     """What the function reads that no guard can hold still, if anything. It is then traced at each call."""
     for guard in before.read_guards():
         if not guard.holds() and not (_is_scratch(guard.expected) and _is_scratch(guard.read())):
@@ -140,7 +139,9 @@ def _single_use(before: Reach, after: Reach, has_others: bool, makes_constants: 
     names = after.names | after.globals
     if after.has_iterator or after.globals & {"open", "input"}:
         return "a file or an iterator"
-    if has_others and (Sign.DECIDES in after.signs or names & {*_HOST_READS, "copy_to_host"}):
+    if "cupy" in packages and after.has_cupy_kernel:
+        return "a CuPy array, which a kernel of CuPy's may write,"
+    if packages - {"numpy", "cupy"} and (Sign.DECIDES in after.signs or names & {*_HOST_READS, "copy_to_host"}):
         return "an array that it may read on the host"
     return outside.changing(after.libraries, after.names | after.called, makes_constants)
 
@@ -148,21 +149,6 @@ def _single_use(before: Reach, after: Reach, has_others: bool, makes_constants: 
 def _is_scratch(value: object) -> bool:
     """Tensors of a trace cannot be read in a later one."""
     return all(isinstance(leaf, Traced) and leaf.trace is not None for leaf in nests.leaves(value))
-
-
-@contextlib.contextmanager
-def _without_cupy_reads(name: str) -> Iterator[None]:
-    cupyx = importlib.import_module("cupyx")
-    with contextlib.ExitStack() as stack:
-        with warnings.catch_warnings(action="ignore"):  # it is deprecated, and nothing takes its place
-            stack.enter_context(cupyx.allow_synchronize(False))
-        try:
-            yield
-        except cupyx.DeviceSynchronized as error:
-            raise ValueError(
-                f"{name}: it reads a CuPy array's elements while it is traced. That happens only once, so later calls "
-                "would use stale values. Use the array itself, or read it outside the function."
-            ) from error
 
 
 def _library(array: object) -> str:
@@ -186,14 +172,12 @@ def _is_writable(array: Any) -> bool:
 
 
 def _temporaries(trace: Trace, reach: Reach) -> list[Any]:
-    """The closed-over arrays that nothing but the trace holds, and that are no views of PyTorch's or of our own."""
+    """The closed-over arrays that nothing but the trace holds."""
     arrays = [x for x in trace.closed_arrays if id(x) not in reach.objects]
     stand_in = [object()]  # held once, as the trace holds each array
     arrays += stand_in
     *counts, baseline = map(sys.getrefcount, arrays)
-    return [
-        x for x, count in zip(arrays, counts, strict=False) if count <= baseline and _library(x) not in ("torch", "jax")
-    ]
+    return [x for x, count in zip(arrays, counts, strict=False) if count <= baseline]
 
 
 def _random_states(reach: Reach) -> list[object]:

@@ -13,6 +13,7 @@ import numpy as np
 
 from cudnn_cy._core import inspection
 from cudnn_cy._tracing import nests
+from cudnn_cy._tracing.guards import Guard, Kind
 from cudnn_cy._tracing.trace import Traced
 
 _RANDOM = re.compile(
@@ -29,6 +30,8 @@ class Origins:
         self.name = name
         self.is_fixed: dict[int, bool] = {}  # by the address of each storage that is made meanwhile
         self.has_numpy = False  # among the sources, which are then to be guarded
+        self.lent: list[Any] = []  # the tensors of unknown origin that another library has taken
+        self._aliased: set[int] = set()  # the storages of which a new tensor was made
 
     def tracking(self) -> contextlib.AbstractContextManager[object]:
         has_torch = hasattr(sys.modules.get("torch"), "overrides")
@@ -36,6 +39,17 @@ class Origins:
 
     def is_stale(self, tensor: Any) -> bool:
         return not self.is_fixed.get(storage_of(tensor), True)
+
+    def is_unseen(self, tensor: Any) -> bool:
+        """Of a temporary: whether it was computed where no mode can follow, as in TorchScript or an extension."""
+        storage = storage_of(tensor)
+        is_known = not storage or storage in self.is_fixed or storage in self._aliased or tensor._base is not None
+        return not is_known and bool(tensor.untyped_storage().resizable())  # another library's memory is not
+
+    def guards(self) -> list[Guard]:
+        if not self.is_fixed:
+            return []
+        return [Guard(Kind.RESULT, sys.modules["torch"].get_default_dtype, None, "PyTorch's default dtype")]
 
     def _run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         tensor, name = sys.modules["torch"].Tensor, getattr(function, "__name__", "").partition(".")[0]
@@ -45,7 +59,12 @@ class Origins:
         is_like = name.endswith("_like") or name.startswith("new_")
         read = sources[1:] if is_like else sources[:1] if name == "to" or name.endswith("_as") else sources
         is_fixed = all(self.is_fixed.get(x, False) for x in read) and not _RANDOM.search(name)
-        if (_READS.fullmatch(name) or (name == "__format__" and args[1])) and not is_fixed:
+        is_lent = not is_fixed and (name == "__dlpack__" or _attribute_of(function) == "__cuda_array_interface__")
+        self.lent += args[:1] if is_lent and args[0].is_cuda else ()
+        is_read = (
+            _READS.fullmatch(name) or (name == "__format__" and args[1]) or (name == "__dlpack__" and args[0].is_cpu)
+        )
+        if is_read and not is_fixed:
             raise ValueError(
                 f"{self.name}: it reads a tensor's elements through {name} while it is traced. That happens only once, "
                 "so later calls would use stale values. Use the tensor itself, or read it outside the function."
@@ -60,9 +79,17 @@ class Origins:
         self.has_numpy |= any(others)
         result = function(*args, **kwargs)
         made = [storage_of(x) for x in nests.leaves(result) if isinstance(x, tensor)]
+        if all(result is not x for x in leaves):
+            self._aliased |= {*made} & {*sources}
         for storage in {*made} - {*sources} | {*written} & self.is_fixed.keys():
             self.is_fixed[storage] = is_fixed and all(others)
         return result
+
+
+def _attribute_of(function: Any) -> str:
+    """The name of the tensor's attribute that a `__get__` or a `__set__` stands for."""
+    descriptor = getattr(function, "__self__", None)
+    return getattr(getattr(descriptor, "fget", descriptor), "__name__", "")
 
 
 def _targets(function: Any, name: str, args: Any, kwargs: Any) -> Any:
@@ -71,7 +98,7 @@ def _targets(function: Any, name: str, args: Any, kwargs: Any) -> Any:
         return kwargs["out"]
     if name in _NORMS and kwargs.get(_NORMS[name]):
         return args[1:3], kwargs.get("running_mean"), kwargs.get("running_var")
-    is_rebinding = name == "__set__" and getattr(function.__self__, "__name__", "") == "data"
+    is_rebinding = name == "__set__" and _attribute_of(function) == "data"
     return (args or [*kwargs.values()])[:1] if _WRITES.fullmatch(name) or kwargs.get("inplace") or is_rebinding else ()
 
 
