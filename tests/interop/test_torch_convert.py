@@ -95,6 +95,13 @@ def test_what_autograd_does_not_track_has_no_gradient(inside, outside):
     assert_close(dx, x.grad)
 
 
+def test_a_module_made_in_inference_mode_is_converted():
+    with torch.inference_mode():
+        model, x, table = network().eval(), randn(2, 3, 4, 4), randn(2)
+        model.append(Lambda(lambda y: y * table))
+        assert_close(interpret(convert(model, x), x), model(x))
+
+
 class Reversed(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x)
     backward = staticmethod(lambda ctx, dy: -dy)

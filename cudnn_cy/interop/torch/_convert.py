@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch._subclasses.meta_utils import disable_inference_mode_for_fake_prop
 from torch.export.graph_signature import InputKind, OutputKind
 
 from cudnn_cy._ir import leaves
@@ -68,7 +69,9 @@ def _add_single(model: dict[str, Any], module: Any, arguments: Any, copies: dict
 
 @torch.inference_mode(False)  # type: ignore[untyped-decorator]
 @torch.enable_grad()  # type: ignore[untyped-decorator]
+@disable_inference_mode_for_fake_prop()  # type: ignore[untyped-decorator]
 def _exported(module: Any, arguments: Any, frees_batch: bool) -> Any:
+    """It is traced with autograd on, whatever mode the caller is in or the tensors were made in."""
     batch = next((x.shape[0] for x in nests.leaves(arguments) if torch.is_tensor(x) and x.ndim), None)
     sizes = torch.export.ShapesCollection()
 

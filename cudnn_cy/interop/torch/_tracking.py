@@ -48,7 +48,7 @@ class Tracking(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         is_tracked = torch.is_grad_enabled()
         aliases = [x for x in given if not (is_tracked and x.requires_grad) and x.untyped_storage() in self._tracked]
         versions = [x._version for x in aliases]
-        result = function(*args, **kwargs) if is_tracked else _untracked(function, args, kwargs)
+        result = (_tracked if is_tracked else _untracked)(function, args, kwargs)
         if versions != [x._version for x in aliases]:
             self.obstacle = f"{name} overwrites a tensor out of autograd's sight"
         return result
@@ -56,6 +56,18 @@ class Tracking(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
 def _has_storage(x: Any) -> bool:
     return x.layout == torch.strided and not (x.is_inference() or torch._C._functorch.is_functorch_wrapped_tensor(x))
+
+
+def _tracked(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Autograd cannot save a tensor from inference mode, such as a table in a cache, so it gets a copy."""
+    given = tensors_in((args, kwargs))
+    copies = {x: x.clone() for x in given if x.is_inference()} if any(x.requires_grad for x in given) else {}
+    if copies:
+        args, kwargs = pytree.tree_map_only(torch.Tensor, lambda x: copies.get(x, x), (args, kwargs))
+    result = function(*args, **kwargs)
+    for x in (x for x, copy in copies.items() if copy._version):
+        x.copy_(copies[x])
+    return result
 
 
 def _untracked(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
