@@ -46,6 +46,7 @@ def indexing(x, y):
     found = [z, x[:, :, rows], x[rows % 2, :, rows], x.gather(3, y.argsort(3)), x.index_select(2, rows), x.flip(1)]
     found += [x.roll(2, 3), x.repeat(1, 2, 1, 1), x.triu(1), torch.cat(x.split([1, 3], 1)[::-1], 1), x[..., ::2] + 1]
     found += [torch.stack(x.unbind(1)), F.embedding(rows, x[0, 0], padding_idx=1), x.index_add(2, rows, y)]
+    found += [x.unfold(2, 3, 2).unfold(-2, 2, 3).sin(), (x * 2).unfold(1, 2, 1).sin(), x.unfold(0, 2, 1)]
     return found, x.scatter_add(3, y.argsort(3), y), x.new_ones(3) + x[:1].squeeze(0).sum(), F.pixel_shuffle(x, 2)
 
 

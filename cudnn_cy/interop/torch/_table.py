@@ -97,6 +97,13 @@ def _squeeze(x: Any, dims: int | Sequence[int]) -> Any:
     return x.reshape([size for axis, size in enumerate(x.shape) if size != 1 or axis not in chosen])
 
 
+def _unfold(x: Any, dim: int, size: int, step: int) -> Any:
+    """The windows may overlap, so they are gathered."""
+    dim %= x.ndim
+    windows = x[_along(x, dim, dnn.arange(0, x.shape[dim] - size + 1, step)[:, None] + dnn.arange(size))]
+    return windows.permute(*range(dim + 1), *range(dim + 2, windows.ndim), dim + 1)
+
+
 VIEWS = _add(
     {
         **_namesakes("permute transpose.int unsqueeze squeeze detach split.Tensor unbind.int"),
@@ -108,6 +115,7 @@ VIEWS = _add(
         "select.int": lambda x, dim, index: x[_along(x, dim, index)],
         "slice.Tensor": lambda x, dim, *bounds: x[_along(x, dim, slice(*bounds))],
         "split_with_sizes": dnn.split,
+        "unfold": _unfold,
     }
 )
 
@@ -290,6 +298,7 @@ _add(
         "embedding": lambda weight, indices, padding, scaled, sparse: dnn.embedding(
             indices, weight, None if padding < 0 else padding, scale_grad_by_freq=scaled
         ),
+        "unfold_backward": lambda dy, shape, *args: _transposed(lambda x: _unfold(x, *args), shape, dy),
         "embedding_dense_backward": _embedding_backward,
         "slice_scatter": lambda x, part, dim, *bounds: _assigned(x, _along(x, dim, slice(*bounds)), part),
         "select_scatter": lambda x, part, dim, index: _assigned(x, _along(x, dim, index), part),
