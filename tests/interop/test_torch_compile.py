@@ -395,7 +395,8 @@ def test_checkpointing(bench):
 
 
 def test_distributed_data_parallel(bench, tmp_path):
-    model = nn.Sequential(*(nn.Sequential(nn.Linear(384, 384), nn.LayerNorm(384)) for _ in range(3))).double()
+    blocks = nn.Sequential(*(nn.Sequential(nn.Linear(384, 384), nn.LayerNorm(384)) for _ in range(3)))
+    model = Lambda(lambda layers, x: layers[0](x), blocks)
     twin, x = copy.deepcopy(model.to(bench.device)), randn(4, 384).to(bench.device)
     torch.distributed.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
     try:
@@ -405,6 +406,7 @@ def test_distributed_data_parallel(bench, tmp_path):
     finally:
         torch.distributed.destroy_process_group()
     assert not bench.messages
+    assert bench.device == "cuda" or len(bench.calls) > 4  # each step has several graphs in each direction
 
 
 def test_each_product_follows_its_switch_for_tf32(on_cpu, monkeypatch):
