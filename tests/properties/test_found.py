@@ -451,3 +451,8 @@ def test_a_convolution_with_two_results(rng, layout):
 
     y = reference.conv(x.values, w.values, 1, 1) + bias.values[:, None, None]
     check(execute(function, x, w, bias), [y, np.maximum(y, 0), reference.elu(y, 1.0)], "float32")
+
+
+def test_a_dot_product_scales_a_matrix(run, rng):
+    u, v, w = (normal(rng, shape, "float32") for shape in ((8,), (8,), (3, 4)))
+    check(run(lambda u, v, w: w * (u @ v), u, v, w), w.values * (u.values @ v.values), "float32")

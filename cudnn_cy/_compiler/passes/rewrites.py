@@ -57,7 +57,7 @@ def _viewed_product(node: Node, view: Primitive, sweep: Sweep) -> Value | None:
 def before_reshape(node: Node, sweep: Sweep) -> Value | None:
     """f(reshape(x)) becomes reshape(f(x)), so that f can be the epilogue of the product x."""
     reshaped = _viewed_product(node, views.RESHAPE, sweep)
-    if not reshaped or any(x.ndim and x.shape != node.output.shape for x in node.inputs):
+    if not reshaped or any((x.ndim or x is reshaped) and x.shape != node.output.shape for x in node.inputs):
         return None
     (source,) = reshaped.node.inputs
     operands = [source if x is reshaped else views.reshape(x, source.shape) if x.ndim else x for x in node.inputs]
