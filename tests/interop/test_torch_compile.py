@@ -1,6 +1,7 @@
 """torch.compile(backend="cudnn_cy") behaves as eager PyTorch does. Most tests run both with a GPU and without."""
 
 import copy
+import gc
 import math
 import tomllib
 from importlib.metadata import EntryPoint
@@ -291,6 +292,20 @@ def test_freeze_keeps_state_live(bench, monkeypatch, change, mode):
 def test_freeze_keeps_state_live_in_cuda_graphs(on_gpu):
     with torch.no_grad():
         assert_state_is_live(on_gpu, "written eagerly", cudagraphs=True)
+
+
+@pytest.mark.gpu
+def test_frozen_modules_of_one_class_have_their_own_cuda_graphs(on_gpu):
+    """In the second round, new parameters may take the addresses of the first ones."""
+    x = torch.randn(4, 8, device="cuda")
+    for _ in range(2):
+        models = [nn.Sequential(nn.Linear(8, 8), nn.ReLU()).cuda().eval() for _ in range(2)]
+        compiled = [on_gpu.compile(model, options={"cudagraphs": True, "freeze": True}) for model in models]
+        with torch.no_grad():
+            for index in (0, 0, 0, 1, 1, 0, 1, 1):
+                assert_close(compiled[index](x), models[index](x), 1e-4)
+        del models, compiled
+        gc.collect()
 
 
 @pytest.mark.planning

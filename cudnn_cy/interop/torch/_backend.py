@@ -63,16 +63,12 @@ class _Compiler:
         assembled = assemble(
             module, parts, kind, self._options, visible=visible, is_backward=kind == "backward", frozen=constants
         )
-
-        def wrapped() -> Any:
-            return self._recorder.wrap(assembled.forward, module, kind, static) if self._recorder else assembled.forward
-
-        run = wrapped()
+        run = assembled.forward
+        run = self._recorder.wrap(run, module, kind, static, frozen) if self._recorder else run
 
         def boxed(args: list[Any]) -> Any:
-            nonlocal run
-            if frozen and frozen.thaw(args):  # a CUDA graph would replay the old constants
-                run = wrapped()
+            if frozen:
+                frozen.thaw(args)
             return run(args)
 
         boxed._boxed_call = True  # type: ignore[attr-defined]

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import logging
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch._inductor import cudagraph_trees, cudagraph_utils, utils
 
+from cudnn_cy.interop.torch._freezing import Frozen
 from cudnn_cy.interop.torch._partition import STORE
 from cudnn_cy.interop.torch._translation import shown, tensors_in, value_of
 
@@ -29,7 +31,7 @@ class Recorder:
     def __init__(self) -> None:
         self._device: int | None = None  # of the forward graph, if that is recorded
 
-    def wrap(self, run: Boxed, module: Any, kind: str, static: Sequence[int]) -> Boxed:
+    def wrap(self, run: Boxed, module: Any, kind: str, static: Sequence[int], frozen: Frozen | None) -> Boxed:
         """`static` are the inputs that keep their addresses."""
         if kind == "backward" and self._device is None:
             return run
@@ -48,12 +50,15 @@ class Recorder:
             "placeholders": tuple(cudagraph_utils.get_placeholder_info(module.graph)),
             "mutated_input_idxs": tuple(index for index, node in enumerate(inputs) if node in written),
         }
-        recorded: list[Boxed] = []
+        recorded: dict[tuple[int, ...], tuple[Boxed, list[weakref.ref[Any]]]] = {}
 
         def replay(args: list[Any]) -> Any:
-            if not recorded:  # it needs real tensors
-                recorded.append(cudagraph_trees.cudagraphify_impl(lambda xs: list(run(xs)), args, static, **settings))
-            return recorded[0](args)
+            """A recording reads the snapshots of certain tensors. Others need a new one, with its own warm-up."""
+            sources = frozen.among(args) if frozen else []
+            if (key := tuple(map(id, sources))) not in recorded:
+                made = cudagraph_trees.cudagraphify_impl(lambda xs: list(run(xs)), args, static, **settings)
+                recorded[key] = made, [weakref.ref(x, lambda _: recorded.pop(key, None)) for x in sources]
+            return recorded[key][0](args)
 
         return replay
 

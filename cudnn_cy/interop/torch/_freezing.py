@@ -59,8 +59,11 @@ class Frozen:
         self._statistics = {index for index in self._buffers if all(map(_is_batch_norm, inputs[index].users))}
         self._first = WeakIdKeyDictionary()  # modules of one class share a graph, and a parameter tells them apart
 
-    def thaw(self, args: Sequence[Any]) -> bool:
-        """Drops what has been written or replaced since the first call, and says whether there was any."""
+    def among(self, args: Sequence[Any]) -> list[Any]:
+        return [args[index] for index in self._constants]
+
+    def thaw(self, args: Sequence[Any]) -> None:
+        """Drops what has been written or replaced since the first call."""
         for index in self._stored:
             _written[args[index]] = None
         written = set(map(id, _written))
@@ -76,4 +79,3 @@ class Frozen:
             self.nodes -= {self._inputs[index] for index in changed}
             self._constants = [index for index in self._constants if index not in changed]
             self._buffers = [index for index in self._buffers if index not in changed]
-        return bool(changed)
