@@ -456,3 +456,9 @@ def test_a_convolution_with_two_results(rng, layout):
 def test_a_dot_product_scales_a_matrix(run, rng):
     u, v, w = (normal(rng, shape, "float32") for shape in ((8,), (8,), (3, 4)))
     check(run(lambda u, v, w: w * (u @ v), u, v, w), w.values * (u.values @ v.values), "float32")
+
+
+def test_a_cat_of_the_same_arrays_many_times(run, rng):
+    """Their addresses are more than one launch takes."""
+    x, y = (normal(rng, (3,), "float32") for _ in range(2))
+    check(run(lambda x, y: dnn.cat([x, y] * 600), x, y), np.tile([*x.values, *y.values], 600), "float32")

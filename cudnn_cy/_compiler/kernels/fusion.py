@@ -24,6 +24,7 @@ from cudnn_cy._ir.pointwise import POINTWISE
 from cudnn_cy._ir.promotion import accumulator
 
 MOST_EXPRESSIONS = 320
+MOST_RESULTS = 128  # each is an argument of the launch, even if they share one expression
 LONGEST_RESIDENT_ROW = 1 << 14  # up to this, a second pass over a row costs less than a rule for one pass
 _ONE_TO_ONE = (POINTWISE, views.RESHAPE, views.PERMUTE, views.ARRANGE, primitives.COPY)
 
@@ -228,6 +229,8 @@ class Fusion(Elements):
             raise Unfusable("they run over different elements")
         if self.members and len(self._math.made) > MOST_EXPRESSIONS:
             raise Unfusable(f"a kernel holds about {MOST_EXPRESSIONS} operations")
+        if len(self.members) >= MOST_RESULTS:
+            raise Unfusable(f"a kernel has at most {MOST_RESULTS} results")
         if domain is not stage.output and not is_per_element:
             raise Unfusable("it reduces the results of a reduction")
         known, self._visited = dict(self._known), [stage]
