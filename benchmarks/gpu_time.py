@@ -48,6 +48,8 @@ def convolution() -> Iterator[Row]:
     )
     x, w = normal(32, 128, 56, 56, channels_last=True), normal(128, 4, 3, 3, channels_last=True, scale=1 / 6)
     yield from compare("A lone grouped convolution", lambda f, x, w: f.conv2d(x, w, padding=1, groups=32), [x], [w])
+    x, w = normal(32, 64, 56, 56, channels_last=True), normal(64, 64, 3, 3, channels_last=True, scale=1 / 24)
+    yield from compare("A lone transposed convolution", lambda f, x, w: f.conv_transpose2d(x, w, padding=1), [x], [w])
 
 
 def pointwise() -> Iterator[Row]:
