@@ -61,10 +61,7 @@ class Origins:
         is_fixed = all(self.is_fixed.get(x, False) for x in read) and not _RANDOM.search(name)
         is_lent = not is_fixed and (name == "__dlpack__" or _attribute_of(function) == "__cuda_array_interface__")
         self.lent += args[:1] if is_lent and args[0].is_cuda else ()
-        is_read = (
-            _READS.fullmatch(name) or (name == "__format__" and args[1]) or (name == "__dlpack__" and args[0].is_cpu)
-        )
-        if is_read and not is_fixed:
+        if not is_fixed and _reads_elements(name, args):
             raise ValueError(
                 f"{self.name}: it reads a tensor's elements through {name} while it is traced. That happens only once, "
                 "so later calls would use stale values. Use the tensor itself, or read it outside the function."
@@ -90,6 +87,13 @@ def _attribute_of(function: Any) -> str:
     """The name of the tensor's attribute that a `__get__` or a `__set__` stands for."""
     descriptor = getattr(function, "__self__", None)
     return getattr(getattr(descriptor, "fget", descriptor), "__name__", "")
+
+
+def _reads_elements(name: str, args: Any) -> bool:
+    """Text with no format, as in a `print`, is taken to be only shown."""
+    return bool(
+        _READS.fullmatch(name) or (name == "__format__" and args[1]) or (name == "__dlpack__" and args[0].is_cpu)
+    )
 
 
 def _targets(function: Any, name: str, args: Any, kwargs: Any) -> Any:
