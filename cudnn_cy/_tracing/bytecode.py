@@ -50,6 +50,7 @@ class Names(NamedTuple):
     callees: frozenset[str]  # the names that are loaded for more than isinstance and the like
     signs: frozenset[Sign]
     texts: frozenset[str]  # its constant strings
+    stores: frozenset[str]  # the attributes that it assigns
 
 
 @functools.lru_cache(maxsize=4096)
@@ -64,6 +65,9 @@ def names_in(code: types.CodeType) -> Names:
     attributes = named(*_ATTRIBUTES, "LOAD_SUPER_ATTR", "IMPORT_FROM")
     fields = _fields(code) if attributes & {"format", "format_map"} else set()
     attributes |= fields | ({"__enter__", "__exit__"} if named("WITH_EXCEPT_START") else set())
+    stores = named("STORE_ATTR") | (texts if "setattr" in found else set())
+    attributes |= {"__setattr__", "__set__"} if stores or "setattr" in found else set()
+    attributes |= {"__setitem__"} if named("STORE_SUBSCR", "STORE_SLICE") else set()
     reads_all = _READERS_OF_ALL & (found | attributes) or named("MATCH_CLASS")
     fragments = {""} if reads_all else (texts or {""}) if found & {"getattr", "hasattr", "globals"} else ()
     items, wholes = set(), set(named("LOAD_METHOD", "IMPORT_FROM"))
@@ -79,7 +83,7 @@ def names_in(code: types.CodeType) -> Names:
     reads |= computed | fields | named("LOAD_SUPER_ATTR", "IMPORT_FROM")
     callees = computed | set(_callees(steps))
     uses = wholes, reads, _paths(steps), callees, set(_signs(steps, callees))
-    own = found | computed, attributes, set(_imports(steps)), fragments, items, *uses, strings
+    own = found | computed, attributes, set(_imports(steps)), fragments, items, *uses, strings, stores
     inner = [names_in(each) for each in code.co_consts if isinstance(each, types.CodeType)]
     return Names(*(frozenset().union(*parts) for parts in zip(own, *inner, strict=True)))
 

@@ -11,6 +11,7 @@ class Kind(enum.IntEnum):
     ATTRIBUTE = 3
     LENGTH = 4
     RESULT = 5
+    OWNERS = 6
 
 class Guard:
     kind: Kind

@@ -2,7 +2,7 @@
 
 cimport cython
 from cpython.dict cimport PyDict_GetItemWithError
-from cpython.object cimport PyObject
+from cpython.object cimport PyObject, PyObject_GenericGetAttr
 
 import logging
 
@@ -19,6 +19,7 @@ cpdef enum Kind:
     ATTRIBUTE   # of a class, or a slot
     LENGTH
     RESULT      # of calling the holder
+    OWNERS      # of an object's attributes: its class, and its __dict__ if the key is that name
 
 
 cdef bint is_same(object now, object then) except -1:
@@ -59,6 +60,8 @@ cdef class Guard:
             return self.holder[self.key] if self.key < len(self.holder) else missing
         elif self.kind == ATTRIBUTE:
             return getattr(self.holder, self.key, missing)
+        elif self.kind == OWNERS:
+            return type(self.holder), self.key and PyObject_GenericGetAttr(self.holder, self.key)
         else:
             return len(self.holder) if self.kind == LENGTH else self.holder()
         return missing if found == NULL else <object>found

@@ -18,6 +18,8 @@ _CHANGING = {
     "pathlib": f"read_text|read_bytes|open|iterdir|{_FILES}",
     "queue": "get|get_nowait|qsize|empty",
     "threading": "is_set|get_ident|current_thread",
+    "_thread": "locked",
+    **dict.fromkeys(("concurrent", "asyncio", "_asyncio"), "result|done|running|cancelled|exception"),
     "multiprocessing": "value|get|recv|is_set",
     "socket": r"recv\w*",
     "subprocess": "run|check_output|getoutput|Popen",

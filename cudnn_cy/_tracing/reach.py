@@ -41,7 +41,7 @@ _IMPLICIT = {f"__{name}__" for name in _PROTOCOLS.split()}
 _IMPLICIT |= {f"__{side}{name}__" for name in _OPERATORS.split() for side in ("", "r", "i")}
 _TO_TEXT = {"__str__", "__repr__", "__format__"}  # these tend to read all of an object, so they need a sign of use
 # In an installed package, these lead to all the rest of it. What they read of their object is enough.
-_PROTOCOL_METHODS = _IMPLICIT - {"__call__"} | {"__enter__"}
+_PROTOCOL_METHODS = _IMPLICIT - {"__call__"} | {"__enter__", "__setattr__", "__set__", "__setitem__"}
 _SWEEPING = _TO_TEXT | {"__hash__", "__array__", "__exit__"}  # these do so even through their object, and are left out
 _IMPLICIT |= {"forward", "_forward_hooks", "_forward_pre_hooks"}
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
@@ -122,6 +122,7 @@ class Reach:
         self._name_of: dict[_Key, str] = {}
         self.fragments: set[str] = set()  # of the names that the code computes
         self._texts: set[str] = set()
+        self._stores: set[str] = set()
         self._lookups: set[str] = set()
         self._items: dict[str, set[Any]] = {}
         self._wholes: set[str] = set()
@@ -204,6 +205,8 @@ class Reach:
         if _is_array(kind):
             self.arrays.append(value)
             self._namespaces.append(value)
+            if issubclass(kind, np.ndarray) and value.dtype == object:
+                self._result(value, lambda: tuple(value.flat), "an array of objects")
         elif kind is functools.partialmethod:
             self._pending += value.func, value.args, value.keywords
         elif kind is types.FunctionType:
@@ -281,6 +284,7 @@ class Reach:
         self.names |= names.attributes
         self.globals |= names.globals
         self.fragments |= names.fragments
+        self._stores |= names.stores
         self._wholes |= names.wholes
         self._reads |= names.reads
         self._callees |= names.callees
@@ -318,6 +322,7 @@ class Reach:
         for name, *path in paths:
             if name in scope:
                 self._setting(scope[name], tuple(path), name)
+                self._library_members(scope[name], path)
 
     def _cached_function(self, function: Any) -> None:
         """Its results count, and not what it read to make them: that may be a file, which it reads only once."""
@@ -355,8 +360,21 @@ class Reach:
         if is_candidate and not _is_array(type(root)) and (read := outside.setting(root, path)):
             self.guards[key] = Guard(Kind.RESULT, read, None, ".".join((name, *path)))
 
+    def _library_members(self, module: Any, path: Iterable[str]) -> None:
+        """They may be patched. Only the caller's own function is followed, or a list such as `sys.argv`."""
+        for name in path:
+            is_library = issubclass(type(module), types.ModuleType) and _is_library(module.__name__)
+            if not is_library or name not in (own := vars(module)):
+                return
+            self.guards[Kind.ITEM, id(own), name] = Guard(Kind.ITEM, own, name, f"{module.__name__}.{name}")
+            module = own[name]
+            if type(module) is list or (callable(module) and not _is_library(outside.library_of(module))):
+                self._pending.append(module)
+
     def _instance(self, value: Any) -> None:
-        kind = type(value)
+        kind, key = type(value), None if _dict_of(value) is _NO_ATTRIBUTES else "__dict__"
+        if key or not _is_library(kind.__module__):
+            self.guards[Kind.OWNERS, id(value), key] = Guard(Kind.OWNERS, value, key, f"a {kind.__name__}")
         self._namespaces.append(value)
         self._pending += kind, *hidden.held_by(value)
         if hasattr(kind, "_traced_parts"):  # one of ours, which watches these by itself
@@ -386,6 +404,10 @@ class Reach:
         inherited = (name for base in kind.__mro__[1:-1] for name in vars(base) if name in self.names)
         for name in (*self._named(own), *inherited):
             self._guard(Kind.ITEM, own, name, f"{kind.__name__}.{name}", name)
+        for name in own.keys() & (self._stores | self._texts if "setattr" in self.globals else self._stores):
+            setter = own[name].fset if isinstance(own[name], property) else own[name]
+            if setter and hasattr(type(own[name]), "__set__") and id(setter) not in self.objects:
+                self._pending.append(setter)
 
     def _attributes(self, value: Any) -> None:
         if isinstance(value, type):

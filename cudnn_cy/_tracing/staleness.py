@@ -139,6 +139,8 @@ def _single_use(before: Reach, after: Reach, packages: set[str], makes_constants
     names = after.names | after.globals
     if after.has_iterator or after.globals & {"open", "input"}:
         return "a file or an iterator"
+    if after.globals & {"eval", "exec"}:
+        return "what it evaluates from text"
     if "cupy" in packages and after.has_cupy_kernel:
         return "a CuPy array, which a kernel of CuPy's may write,"
     if packages - {"numpy", "cupy"} and (Sign.DECIDES in after.signs or names & {*_HOST_READS, "copy_to_host"}):

@@ -3,6 +3,7 @@
 import argparse
 import array
 import collections
+import concurrent.futures
 import contextlib
 import contextvars
 import dataclasses
@@ -14,6 +15,7 @@ import operator
 import os
 import pathlib
 import random
+import string
 import sys
 import threading
 import time
@@ -243,6 +245,48 @@ def leaving(kind, x):
     return x * block.result
 
 
+def of_a_setter(name, wrap=lambda write: write, store=lambda m: setattr(m, "gain", 1.0)):
+    """An object whose member of that name multiplies what is stored by the scale of a model."""
+
+    def case():
+        model, kept = Model(), {"gain": 2.0}
+        holder = type("Kind", (), {name: wrap(lambda *args: kept.update(gain=args[-1] * model.scale))})()
+        return lambda x: [store(holder), x * kept["gain"]][1], lambda: setattr(model, "scale", 5.0)
+
+    return case
+
+
+def storing(holder):
+    holder.gain = 1.0
+
+
+def storing_an_item(holder):
+    holder["gain"] = 1.0
+
+
+def of_a_patch():
+    string.rate = abs
+    return lambda x: x * string.rate(-2), lambda: setattr(string, "rate", lambda _: 5.0)
+
+
+def of_a_library_s_list():
+    string.rates = [2.0]
+    return lambda x: x * string.rates[0], lambda: string.rates.insert(0, 5.0)
+
+
+def of_a_library_s_function():
+    model = Model()
+    string.rate = lambda: model.scale
+    return lambda x: x * string.rate(), lambda: setattr(model, "scale", 5.0)
+
+
+@pytest.fixture(autouse=True)
+def unpatched():
+    yield
+    for name in ("rate", "rates"):
+        vars(string).pop(name, None)
+
+
 CASES = {
     "a cell": of_a_cell,
     "a global of a helper": of_a_global,
@@ -373,6 +417,18 @@ CASES = {
     "a list's subclass with a method add": held_by(
         lambda: types.SimpleNamespace(part=Scaled([2.0])), lambda m, x: m.part.add(x), lambda m: m.part.insert(0, 5.0)
     ),
+    "a new class": held_by(
+        lambda: type("Kind", (), {"gain": 2.0})(),
+        lambda m, x: x * m.gain,
+        setting("__class__", type("Other", (), {"gain": 5.0})),
+    ),
+    "a new __dict__": held_by(Model, lambda m, x: x * m.scale, setting("__dict__", {"scale": 5.0})),
+    "an object in an array": held_by(
+        lambda: np.array([Model()]), lambda a, x: x * a[0].scale, lambda a: setattr(a[0], "scale", 5.0)
+    ),
+    "a patch to a library": of_a_patch,
+    "what a patch reads": of_a_library_s_function,
+    "a library's list, as sys.argv": of_a_library_s_list,
     "the environment": of_the_environment,
 }
 
@@ -405,6 +461,24 @@ def test_the_new_value_is_used(name):
     for expected in (2, 5):
         assert fused(X).tolist() == dnn.vjp(function, X)[1](1.0)[0].tolist() == [expected] * 4
         change()
+
+
+SETTERS = {
+    "a property's setter": of_a_setter("gain", lambda write: property(fset=write), storing),
+    "a descriptor's": of_a_setter("gain", lambda write: type("Field", (), {"__set__": write})(), storing),
+    "a __setattr__": of_a_setter("__setattr__", store=storing),
+    "one through setattr": of_a_setter("__setattr__"),
+    "a setter through setattr": of_a_setter("gain", lambda write: property(fset=write)),
+    "a __setitem__": of_a_setter("__setitem__", store=storing_an_item),
+}
+
+
+@pytest.mark.parametrize("name", SETTERS)
+def test_what_a_setter_reads_is_followed(name):
+    """The trace after the change writes a new value, so it serves only once."""
+    function, change = SETTERS[name]()
+    call = counted(function)
+    assert [call(), call(), change(), call(), call(), call()] == [1, 1, None, 2, 3, 3]
 
 
 def test_what_is_not_read_or_stays_equal_traces_nothing():
@@ -568,6 +642,9 @@ def test_each_call_has_its_own_state(name):
         lambda x: x * np.random.default_rng().random(),
         lambda x: x * len(pathlib.Path(__file__).read_text()),
         lambda x: x * os.urandom(1)[0],
+        lambda x: x * eval("RATE"),
+        functools.partial(lambda future, x: x * future.done(), concurrent.futures.Future()),
+        functools.partial(lambda lock, x: x * lock.locked(), threading.Lock()),
     ],
 )
 def test_the_clock_files_and_new_generators_are_read_at_each_call(function):
