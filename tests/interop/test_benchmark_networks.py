@@ -17,7 +17,7 @@ NETWORKS = " ".join(run["SETS"].values()).split() if os.environ.get("CUDNN_CY_AL
 
 
 def spec(x):
-    return dnn.Spec(tuple(x.shape), str(x.dtype).removeprefix("torch."))
+    return dnn.Spec(x.shape, x.dtype)
 
 
 @pytest.mark.planning

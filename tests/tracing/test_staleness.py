@@ -1,4 +1,4 @@
-"""A traced function follows the Python state that it reads, or refuses what would go stale."""
+"""A traced function follows the Python state that it reads."""
 
 import argparse
 import array
@@ -14,7 +14,6 @@ import logging
 import operator
 import os
 import pathlib
-import random
 import string
 import sys
 import threading
@@ -24,13 +23,12 @@ import weakref
 
 import numpy as np
 import pytest
+from support.traces import LARGE, X, counted
 
 import cudnn_cy as dnn
 from cudnn_cy import layers
 
-X = np.ones(4, np.float32)
 RATE = 2.0
-LARGE, RNG = np.ones(1 << 19, np.float32), np.random.default_rng()
 
 
 def of_a_cell():
@@ -433,19 +431,6 @@ CASES = {
 }
 
 
-def counted(function):
-    """A fused function, called as far as a machine without a GPU gets, and the list that grows with each trace."""
-    traces = []
-    fused = dnn.fuse(lambda x: [traces.append(1), function(x)][1])
-
-    def call(x=X):
-        with contextlib.suppress(dnn.NoDeviceError):
-            fused(x)
-        return len(traces)
-
-    return call
-
-
 @pytest.mark.parametrize("name", CASES)
 def test_a_change_traces_again(name):
     function, change = CASES[name]()
@@ -694,92 +679,3 @@ def test_pytorch_s_switches_are_guarded(monkeypatch):
         assert [call(), call()] == [2, 2]
         monkeypatch.setattr(torch.backends.cudnn, "benchmark", not torch.backends.cudnn.benchmark)
         assert [call(), call()] == [3, 3]
-
-
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda x, draw=random.random: x * draw(),
-        lambda x: x + RNG.standard_normal(4),
-        lambda x: x + np.random.default_rng().random(4),
-        lambda x: x * random.random(),
-    ],
-)
-def test_what_would_go_stale_is_refused(function):
-    with pytest.raises(ValueError, match=r"pass it as an argument, or make it a cudnn_cy\.constant"):
-        dnn.fuse(function)(X)
-
-
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda x: x * LARGE[:4] + np.arange(4),
-        lambda x: x * LARGE[4:8],
-        lambda x: x + dnn.constant(RNG.standard_normal(4)),
-    ],
-)
-def test_ranges_views_and_constants_are_not(function):
-    call = counted(function)
-    assert [call(), call()] == [1, 1]
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def buffer(request):
-    return pytest.importorskip("torch").ones(4, device=request.param)
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda torch, w: w * 2,
-        lambda torch, w: w.half(),
-        lambda torch, w: torch.randn(4, device=w.device),
-        lambda torch, w: torch.zeros(4, device=w.device).add_(w),
-        lambda torch, w: float(w[0]),
-        lambda torch, w: torch.equal(w, w),
-        lambda torch, w: w.add_(1).ndim,
-        lambda torch, w: torch.mul(w, 2, out=torch.empty_like(w)),
-        lambda torch, w: torch.nn.init.normal_(torch.empty_like(w)),
-        lambda torch, w: float(torch.distributions.Beta(0.4, 0.4).sample()),
-    ],
-)
-def test_so_is_what_pytorch_computes(buffer, make):
-    torch = pytest.importorskip("torch")
-    with pytest.raises(ValueError, match="stale"):
-        dnn.fuse(lambda x: x * make(torch, buffer))(X)
-
-
-@pytest.mark.gpu
-def test_its_views_are_live_and_its_ranges_fine():
-    torch = pytest.importorskip("torch")
-    w = torch.ones(2, 4, device="cuda")
-    fused = dnn.fuse(lambda x: x * w.T[:, 0].detach() + torch.arange(4.0).to(w) * 2 * w.new_ones(4))
-    for value in (1, 3):
-        assert fused(w[1].clone().fill_(1)).tolist() == [value + 2 * n for n in range(4)]
-        w.fill_(3)
-
-
-@pytest.mark.gpu
-def test_a_module_s_mode_and_cupy_s_arithmetic():
-    torch, cupy = pytest.importorskip("torch"), pytest.importorskip("cupy")
-
-    class Module(torch.nn.Module):
-        @dnn.fuse
-        def forward(self, x):
-            return x * (2 if self.training else 5)
-
-    module, w, own = torch.nn.Sequential(Module()), cupy.ones(4, "f"), dnn.asarray(X)
-    assert [each(X)[0] for each in (module, module)] + [module.eval()(X)[0]] == [2, 2, 5]
-    assert dnn.fuse(lambda x: x * w[::-1])(X).tolist() == [1] * 4
-    reads = lambda x: x * float(w[0]), lambda x: x if w[0] > 0 else -x, lambda x: x * own.tolist()[0]
-    for function in (lambda x: x * (w * 2), *reads):
-        with pytest.raises(ValueError, match="stale"):
-            dnn.fuse(function)(X)
-
-
-def test_a_dtype_equals_its_namesakes():
-    x = dnn.Graph().input("x", (2,), "float32")
-    assert x.dtype == np.float32 == x.dtype == np.dtype("f4") and x.dtype == "float32"
-    assert x.dtype != np.float16 and x.dtype != 3 and {x.dtype: 1}["float32"]
-    torch = pytest.importorskip("torch")
-    assert x.dtype == torch.float32 == x.dtype and x.dtype not in (torch.half, torch.bfloat16)

@@ -239,3 +239,11 @@ class TestPlans:
         assert list(plan.inputs) == ["x"]
         with pytest.raises(dnn.NoDeviceError, match="inspected but not run"):
             plan(array())
+
+
+def test_a_dtype_equals_its_namesakes():
+    x = dnn.Graph().input("x", (2,), "float32")
+    assert x.dtype == np.float32 == x.dtype == np.dtype("f4") and x.dtype == "float32"
+    assert x.dtype != np.float16 and x.dtype != 3 and {x.dtype: 1}["float32"]
+    torch = pytest.importorskip("torch")
+    assert x.dtype == torch.float32 == x.dtype and x.dtype not in (torch.half, torch.bfloat16)

@@ -8,6 +8,7 @@ import torch
 from support import interpreter
 from support.cpu.executor import Executor, allocate, layout_of
 from support.cpu.libraries import numbers, rounded
+from torch import nn
 
 from cudnn_cy._compiler.target import Target
 from cudnn_cy._tracing import nests
@@ -155,15 +156,20 @@ def assert_like_eager(bench, model, *batches, tolerance=1e-9, fallbacks=(), eage
     return compiled
 
 
-class Lambda(torch.nn.Module):
+class Lambda(nn.Module):
     """`function(*inputs)`, or with layers `function(layers, *inputs)`."""
 
     def __init__(self, function, *layers):
         super().__init__()
-        self.function, self.layers = function, torch.nn.ModuleList(layers).double()
+        self.function, self.layers = function, nn.ModuleList(layers).double()
 
     def forward(self, *inputs):
         return self.function(self.layers, *inputs) if self.layers else self.function(*inputs)
+
+
+def network():
+    layers = [nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(inplace=True), nn.MaxPool2d(2)]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(32, 4)).double()
 
 
 def randn(*shape, dtype=torch.float64):
