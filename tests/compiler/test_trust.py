@@ -126,6 +126,29 @@ def test_scores_that_grow_with_the_positions_leave_the_compared_gradients_finite
         assert 0.1 < np.abs(wanted).max() < 100
 
 
+@pytest.mark.planning
+@pytest.mark.since("9.14", bindings=False)
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("is_tamed", [False, True])
+def test_attention_is_checked_with_rows_that_a_finite_mask_hides(monkeypatch, is_tamed, is_causal):
+    """With its remedy, each key of such a row is to get a weight of 1. Without, the keys are to share that."""
+    monkeypatch.setattr(experiment, "avoids", is_tamed)
+    rng = np.random.default_rng(0)
+    arrays = [normal(rng, shape, "bfloat16") for shape in [*[(1, 1, 128, 16)] * 3, (1, 1, 128, 128)]]
+
+    def gradients(q, k, v, mask):
+        return dnn.vjp(lambda *xs: dnn.scaled_dot_product_attention(*xs, mask, is_causal=is_causal), q, k, v)[1](q)
+
+    forward, backward = trials_of(gradients, arrays)
+    assert [*forward._rounds()][-1][forward.call.nodes[0].inputs[3]].shift <= -(2.0**60)
+    (node,), special = backward.call.nodes, [*backward._rounds()][-1]
+    known = {x: leaves.input_array(x.shape, x.dtype) for x in (*node.inputs, *node.outputs)}
+    given = {y: np.full(x.shape, special.get(x, trust.Data(shift=1)).shift, float) for x, y in known.items()}
+    (dv,) = interpreter.evaluate([comparison.pairs_of([node], known)[2][1]], given)
+    seen = np.tri(128) if is_causal else np.ones((128, 128))
+    np.testing.assert_allclose(dv[0, 0, :, 0], (seen if is_tamed else seen / seen.sum(1)[:, None]).sum(0), rtol=0.02)
+
+
 def every_option(q, k, v, lengths, slopes, table=None):
     def layer(q, k, v, slopes):
         return dnn.scaled_dot_product_attention(
@@ -293,7 +316,7 @@ SHOWN = {
     *("single pixels", "negative scale", "shared mask row", "huge mask", "padded keys"),
     *("mixed groups", "zero taps", "missed taps", "zero cotangents", "spreading tiles", "leaky padding"),
 }
-MISSED = {"huge mask", "missed taps"}  # the second is in a lone step, which has no unfused route
+MISSED = {"missed taps"}  # it is in a lone step, which has no unfused route
 
 
 @pytest.mark.gpu

@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
+from cudnn_cy._compiler.cudnn.faults.attention import ABSORBING, HUGE_MASK
 from cudnn_cy._compiler.passes import costs
 from cudnn_cy._compiler.primitives import EXPERT_MATMUL
 from cudnn_cy._core import dtypes
 from cudnn_cy._ir import attention, linear, modifiers, views
-from cudnn_cy._ir.attention import Operands
+from cudnn_cy._ir.attention import Operands, Settings
 from cudnn_cy._ir.graph import Node, Value
 from cudnn_cy._ir.pointwise import cast, pointwise, where
 from cudnn_cy._ir.reduction import reduce
@@ -58,6 +59,8 @@ def _of_attention(node: Node, known: Mapping[Value, Value]) -> Pairs:
         if math.prod(x.scores_shape) > attention.MOST_KEPT:
             return []
         keep = attention.KEPT(x.draw, shape=x.scores_shape, dropout=settings.dropout) * (1 / (1 - settings.dropout))
+    if x.bias and not is_forward and not HUGE_MASK.applies():
+        given[-1] = _shared(x, settings, *given[-2:])
     x, others = x._replace(draw=None), [keep, *([] if is_forward else given[-3:]), *found]
     for axis, (whole, size) in enumerate([(batch, 1), (heads, x.group)]):
         others = [each and attention.share(each, axis, whole - size, size, whole) for each in others]
@@ -85,6 +88,13 @@ def _of_attention(node: Node, known: Mapping[Value, Value]) -> Pairs:
         defined[1:3] = attention.defined(*by_key, node.op)[1:3]
     triples = zip(defined, actual, expected, strict=False)
     return [(attention.only(at, y), attention.only(at, wanted)) for at, y, wanted in triples if y]
+
+
+def _shared(x: Operands, settings: Settings, statistics: Value, dy: Value) -> Value:
+    """The cotangent for each key. A log-sum-exp that a mask absorbs has lost how many keys share the weight."""
+    seen = attention.only(attention.seen_by(x, settings), views.full((1, 1, 1, x.scores_shape[3]), 1, "float32"))
+    ties = where(pointwise("ge", pointwise("abs", statistics), ABSORBING), reduce("sum", seen, [3]), 1)
+    return cast(cast(dy, "float32") / pointwise("maximum", ties, 1), dy.dtype)
 
 
 def statistics_for(node: Node, known: Mapping[Value, Value]) -> list[Value]:

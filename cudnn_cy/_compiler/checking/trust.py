@@ -22,6 +22,7 @@ from cudnn_cy._compiler.checking import comparison, sequences
 from cudnn_cy._compiler.context import Context, Refused, Strategy
 from cudnn_cy._compiler.cudnn import descriptions, faults
 from cudnn_cy._compiler.cudnn.calls import BackendCall
+from cudnn_cy._compiler.cudnn.faults.attention import HIDDEN, HUGE_MASK
 from cudnn_cy._compiler.cudnn.faults.record import experiment
 from cudnn_cy._compiler.kernels.repair import RepairCall
 from cudnn_cy._compiler.places import Buffer, Place, rounded
@@ -138,6 +139,7 @@ class Trial:
             return
         if first.op not in primitives.PRODUCTS:
             yield from self._attention_rounds(first)
+            yield from _hidden_rows(first)
             return
         (x, w), depth = first.inputs, comparison.depth_of(first)
         usual = {w: Data(max(depth**-0.5, 2.0**-6 if dtypes.itemsize(w.dtype) == 1 else 2.0**-12))}
@@ -215,6 +217,18 @@ class Trial:
         rows = zip(found.reshape(-1, comparison.FIGURES).tolist(), sizes * len(rounds), strict=True)
         fault = next(filter(None, (comparison.disagreement(row, size, limit) for row, size in rows)), None)
         return fault and f"beside the unfused route, {fault}"
+
+
+def _hidden_rows(node: Node) -> Iterator[dict[Value, Data]]:
+    """A finite mask hides every key, with the most extreme number that can reach the step."""
+    settings = node.params["settings"]
+    x = attention.Operands.of(node.inputs, settings)
+    if x.bias is None or x.bias.dtype == "float16" or settings.modifier or x.sinks:
+        return
+    if node.op is attention.ATTENTION:
+        yield {x.bias: Data(0, HIDDEN if HUGE_MASK.applies() else -1.5 * 2.0**127)}
+    else:  # the mask absorbs the log-sum-exp too
+        yield dict.fromkeys((x.bias, node.inputs[-2]), Data(0, HIDDEN if HUGE_MASK.applies() else -(2.0**100)))
 
 
 def _expert_rounds(node: Node) -> Iterator[dict[Value, Data]]:

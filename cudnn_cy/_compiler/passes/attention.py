@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from cudnn_cy._compiler.cudnn.attention import MOST_FEATURES
-from cudnn_cy._compiler.cudnn.faults.attention import ABSORBING, HUGE_MASK, LEAKY_PADDING
+from cudnn_cy._compiler.cudnn.faults.attention import ABSORBING, HIDDEN, HUGE_MASK, LEAKY_PADDING
 from cudnn_cy._compiler.passes import costs, random
 from cudnn_cy._compiler.passes.sweep import Sweep
 from cudnn_cy._compiler.primitives import COPY, WRITE
@@ -21,7 +21,6 @@ MOST_BLOCKS = 512
 _COARSE = 2.0**10  # from this size on, a mask costs float32 scores digits
 _LARGEST_RESULT = 256.0  # of fp8, with room for the rounding of the weights
 _LEAST_SCALE = 2.0**-60  # a scale of 0 would make NaN of a mask
-_HIDDEN = -(2.0**60)  # it absorbs any score, and stays exact when the engines scale it
 
 # Takes the operands, their settings, and arrays with a row for each query: the dropout mask, and perhaps a cotangent.
 _Compute = Callable[[Operands, Settings, Sequence[Value | None]], list[Value]]
@@ -85,7 +84,7 @@ def sinks_apart(node: Node, sweep: Sweep) -> Sequence[Value] | None:
     if node.op is not ir.ATTENTION or not x.sinks:
         return None
     y, own = node.op.apply(*x._replace(sinks=None).present, settings=settings._replace(has_sinks=False))
-    sinks = pointwise("maximum", cast(x.sinks, own.dtype), _HIDDEN)  # a row may have a log-sum-exp of -inf too
+    sinks = pointwise("maximum", cast(x.sinks, own.dtype), HIDDEN)  # a row may have a log-sum-exp of -inf too
     total = pointwise("maximum", own, sinks) + pointwise("softplus", -pointwise("abs", own - sinks), factor=1)
     return [cast(widen(y) * pointwise("sigmoid", own - sinks), y.dtype), total]
 
@@ -164,7 +163,7 @@ def tamed(x: Operands, settings: Settings) -> tuple[Value | None, Value | None]:
     )
     absorbs, shifted = pointwise("ge", size, ABSORBING), mask - where(pointwise("gt", size, _COARSE), top, 0)
     ties = reduce("sum", cast(is_top, "float32"), [3]) * (x.scores_shape[3] // mask.shape[3])
-    return cast(where(absorbs, where(is_top, _HIDDEN, -math.inf), shifted), x.bias.dtype), where(absorbs, ties, 0)
+    return cast(where(absorbs, where(is_top, HIDDEN, -math.inf), shifted), x.bias.dtype), where(absorbs, ties, 0)
 
 
 def around_masks(node: Node, sweep: Sweep) -> Sequence[Value] | None:
@@ -179,7 +178,7 @@ def around_masks(node: Node, sweep: Sweep) -> Sequence[Value] | None:
     band = (x.scores_shape[2:], settings.left, settings.right, settings.is_bottom_right)
     if (key := (x.bias, band, x.query_lengths, x.key_lengths)) not in sweep.shared:
         sweep.shared[key], sweep.shared[key, "ties"] = tamed(x, settings)
-    sinks = x.sinks and pointwise("maximum", x.sinks, _HIDDEN)
+    sinks = x.sinks and pointwise("maximum", x.sinks, HIDDEN)
     operands, ties = x._replace(bias=sweep.shared[key], sinks=sinks).present, sweep.shared[key, "ties"]
     defined = ir.defined(x, settings, node.op)
     if node.op is ir.ATTENTION:
@@ -189,7 +188,7 @@ def around_masks(node: Node, sweep: Sweep) -> Sequence[Value] | None:
     y, log_sum_exp, dy = node.inputs[-3:]
     log_sum_exp = where(pointwise("eq", log_sum_exp, -math.inf), 0, log_sum_exp)
     if ties:  # the log of their number is absorbed too, so each of those keys gets a weight of 1
-        log_sum_exp = where(pointwise("gt", ties, 0), _HIDDEN, log_sum_exp)
+        log_sum_exp = where(pointwise("gt", ties, 0), HIDDEN, log_sum_exp)
         dy = cast(widen(dy) / pointwise("maximum", ties, 1), dy.dtype)
     gradients = node.op.apply(*operands, y, log_sum_exp, dy, **node.params)
     sweep.context.pass_back(gradients[0].node, node)

@@ -11,6 +11,7 @@ from cudnn_cy._ir.attention import Operands, Settings
 
 _FRONTEND, _UNFUSED = "cudnn-frontend", "runs it unfused"
 ABSORBING = 2.0**28  # a mask of this size leaves float32 scores no digits
+HIDDEN = -(2.0**60)  # it absorbs any score, and stays exact when the engines scale it
 
 
 def _heads(queries: int, keys: int, features: int = 64, shared: int = 1) -> list[Operand]:
