@@ -20,6 +20,7 @@ COLLECTORS = {"append", "add", "extend", "appendleft"}
 _INDICES = {"BINARY_SLICE": 2, "STORE_SLICE": 2, "STORE_SUBSCR": 1}  # how many an instruction takes from the stack
 _ENDS = ("STORE_", "POP_", "RETURN_", "RAISE_", "YIELD_")  # of a statement or a condition
 _FILLER = ("EXTENDED_ARG", "TO_BOOL", "NOT_TAKEN", "NOP")
+_OF_CALLS = ("PUSH_NULL", "PRECALL")
 
 
 class Sign(enum.Enum):
@@ -38,6 +39,14 @@ class Import(NamedTuple):
     path: tuple[str, ...]  # the attributes that lead from the module to the variable's value
 
 
+class Path(NamedTuple):
+    """A variable and its attributes, as in `torch.backends.cudnn.version()`."""
+
+    variable: str
+    attributes: tuple[str, ...]
+    arguments: tuple[Any, ...] | None  # if it is called at once, and with constants alone
+
+
 class Names(NamedTuple):
     globals: frozenset[str]
     attributes: frozenset[str]
@@ -46,7 +55,7 @@ class Names(NamedTuple):
     items: frozenset[tuple[str, Any]]  # each name[constant]
     wholes: frozenset[str]  # the names that are used in another way
     reads: frozenset[str]  # the names that are loaded for more than their own update, as in `calls += 1`
-    paths: frozenset[tuple[str, ...]]  # each variable.attribute.attribute
+    paths: frozenset[Path]
     callees: frozenset[str]  # the names that are loaded for more than isinstance and the like
     signs: frozenset[Sign]
     texts: frozenset[str]  # its constant strings
@@ -82,7 +91,7 @@ def names_in(code: types.CodeType) -> Names:
     reads = {x.argval for x in steps if x.opname in (*_VARIABLES, *_ATTRIBUTES) and x.offset not in updates}
     reads |= computed | fields | named("LOAD_SUPER_ATTR", "IMPORT_FROM")
     callees = computed | set(_callees(steps))
-    uses = wholes, reads, _paths(steps), callees, set(_signs(steps, callees))
+    uses = wholes, reads, _paths([x for x in steps if x.opname not in _OF_CALLS]), callees, set(_signs(steps, callees))
     own = found | computed, attributes, set(_imports(steps)), fragments, items, *uses, strings, stores
     inner = [names_in(each) for each in code.co_consts if isinstance(each, types.CodeType)]
     return Names(*(frozenset().union(*parts) for parts in zip(own, *inner, strict=True)))
@@ -127,6 +136,8 @@ def _is_constant(steps: Sequence[dis.Instruction], end: int, count: int) -> bool
 def _formats(step: dis.Instruction, callees: set[str]) -> bool:
     if step.opname in (*_VARIABLES, *_ATTRIBUTES):
         return step.argval in callees & {"str", "repr", "format", "format_map"}
+    if step.opname in _CONSTANTS:
+        return isinstance(step.argval, str) and ("%s" in step.argval or "%r" in step.argval)
     return step.opname.startswith("FORMAT_")
 
 
@@ -166,13 +177,20 @@ def _callees(steps: Sequence[dis.Instruction]) -> Iterator[str]:
             is_tested = False
 
 
-def _paths(steps: Sequence[dis.Instruction]) -> Iterator[tuple[str, ...]]:
+def _paths(steps: Sequence[dis.Instruction]) -> Iterator[Path]:
     for at, step in enumerate(steps):
         if step.opname in _VARIABLES or "LOAD_FAST" in step.opname:
             *others, last = [step.argval] if isinstance(step.argval, str) else step.argval  # two, from Python 3.13 on
-            yield from ((each,) for each in others)
-            following = (steps[n] for n in range(at + 1, len(steps)))
-            yield last, *(x.argval for x in itertools.takewhile(lambda x: x.opname in _ATTRIBUTES, following))
+            yield from (Path(each, (), None) for each in others)
+            attributes = _run_of(steps, at + 1, _ATTRIBUTES)
+            constants = _run_of(steps, end := at + 1 + len(attributes), _CONSTANTS)
+            call = steps[end + len(constants)]
+            yield Path(last, attributes, constants if (call.opname, call.arg) == ("CALL", len(constants)) else None)
+
+
+def _run_of(steps: Sequence[dis.Instruction], start: int, operations: Sequence[str]) -> tuple[Any, ...]:
+    following = (steps[n] for n in range(start, len(steps)))
+    return tuple(x.argval for x in itertools.takewhile(lambda x: x.opname in operations, following))
 
 
 def _updates(steps: Sequence[dis.Instruction]) -> Iterator[int]:

@@ -1,52 +1,97 @@
-"""What a function reads through libraries: settings, which can be guarded, and the clock or files, which cannot."""
+"""What a function reads through code that is not followed: a library's or an extension's.
+
+A setting is guarded by reading it again. Whatever else is not known to answer from its arguments alone, such as the
+clock, a file or any extension, makes the trace good for one call only.
+"""
 
 from __future__ import annotations
 
 import functools
 import os
 import re
+import sys
 import types
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from typing import Any
 
-_FILES = "stat|listdir|scandir|walk|i?glob|exists|is_?file|is_?dir|getsize|getmtime"
-# By library, the functions that may answer differently each time.
-_CHANGING = {
-    "time": "(time|monotonic|perf_counter|process_time|thread_time)(_ns)?|localtime|gmtime|ctime|strftime",
-    "datetime": "now|today|utcnow",
-    **dict.fromkeys(("os", "posix", "posixpath", "genericpath", "glob"), f"urandom|getcwd|times|{_FILES}"),
-    "pathlib": f"read_text|read_bytes|open|iterdir|{_FILES}",
-    "queue": "get|get_nowait|qsize|empty",
-    "threading": "is_set|get_ident|current_thread",
-    "_thread": "locked",
-    **dict.fromkeys(("concurrent", "asyncio", "_asyncio"), "result|done|running|cancelled|exception"),
-    "multiprocessing": "value|get|recv|is_set",
-    "socket": r"recv\w*",
-    "subprocess": "run|check_output|getoutput|Popen",
-    "secrets": r"choice|rand\w+|token_\w+|SystemRandom",
-    "uuid": r"uuid[14]",
-    "random": "Random|SystemRandom",
-}
-# Those that make arrays, of which a function may make constants.
-_CHANGING_ARRAYS = {"numpy": "load|loadtxt|genfromtxt|fromfile|default_rng|RandomState", "torch": "load"}
+from cudnn_cy._tracing import packages
+
+
+def _any_of(*lines: str) -> re.Pattern[str]:
+    return re.compile("|".join(word for line in lines for word in line.split()))
+
+
+_FILES = "stat|lstat|listdir|scandir|walk|r?i?glob|l?exists|is_?(file|dir|link|symlink)|get(size|.time)|realpath"
+# What answers from its arguments and from guarded state, or only reports. A name stands for all that is below it.
+_FIXED = _any_of(
+    "cudnn_cy _pytest ml_dtypes numpy cupy jax jaxlib",
+    "_?(abc|bisect|collections|contextvars|functools|heapq|json|operator|random|statistics|struct|typing|warnings|weakref)",
+    "__future__ _collections_abc _py_warnings _weakrefset annotationlib array base64 binascii builtins c?math colorsys",
+    "contextlib copy dataclasses enum fractions inspect itertools keyword logging numbers pdb pprint re reprlib string",
+    "textwrap traceback types unicodedata zlib datetime pathlib posixpath genericpath",
+    r"argparse\.(Namespace|_AttributeHolder) configparser importlib\.import_module time\.sleep _thread\._local",
+    r"(_thread|threading)\.(R?[Ll]ock|allocate_lock)(?!.*locked) (os|posix)\.(fspath|cpu_count|PathLike)",
+    r"sys\.(exit|intern|exc_info|version_info|float_info|flags)",
+    r"torch\.(_VariableFunctionsClass|functional|nn|signal|optim|amp|profiler|_tensor|_C\._(nn|linalg|fft|special))",
+    r"torch\.(Size|dtype|device|[fi]info|layout|memory_format|is_tensor|typename|_assert|_check\w*|_C\.TensorBase)",
+    r"torch\.(autograd\.(grad_mode|function|profiler)|utils\.(_contextlib|_pytree|dlpack|hooks)|_jit_internal)",
+    r"torch\.(_C\._FunctionBase|_dynamo|fx\.graph_module)",
+    r"torch\.cuda\.(amp|nvtx|synchronize|device_count|get_device_(name|properties|capability))",
+)
+_LOADERS = re.compile(r"(numpy|cupy|jax|torch)\.(.*\.)?(load|loadtxt|genfromtxt|from_?file|fromregex|(open_)?memmap)")
+_NEW_GENERATORS = re.compile(r"(numpy|cupy)\.random\.(.*\.)?(default_rng|RandomState|Generator|SeedSequence)")
+# The exceptions among the fixed.
+_CHANGING = _any_of(
+    r"builtins\.(input|eval|exec) random\.(Random|SystemRandom.*) inspect\.(currentframe|stack)",
+    r"datetime\.\w+\.(now|today|utcnow) configparser\.\w+\.read weakref\.\w*ProxyType\..*",
+    rf"(pathlib|posixpath|genericpath)\.(.*\.)?(read_\w+|open|iterdir|cwd|home|resolve|abs\w+|expand\w+|{_FILES})",
+    r"numpy\.(.*\.)?(get(err\w*|bufsize|_printoptions)|datetime64|DataSource|(vectorize|poly1d|ABCPolyBase)\..*)",
+    r"cupy\.(cuda\.(?!nvtx|.*synchronize).*|get_default\w+) jax\._src\.(config|xla_bridge|distributed|mesh)\..*",
+)
+# The members that tell nothing of an object's state.
+_IDLE = re.compile(r"__(getattribute|setattr|hash|eq|ne|class_getitem|instancecheck|enter|exit|init|new|class|dict)__")
 _CUPY_KERNELS = re.compile(r"ufunc|\w+Kernel|copyto|put\w*|place|fill_diagonal")
-_GETTER = re.compile(r"(is|are|get|current)_\w+|getpid")
-_PLAIN = (bool, int, float, str)
+_GETTER = re.compile(r"_?(is|are|get|current)_\w+|get(pid|cwd|recursionlimit)|initial_seed|version")
+_PLAIN = (bool, int, float, str, type(None))
 
 
-def library_of(value: Any) -> str:
-    """The top package that a module, a class, a function or an instance is from."""
-    kind = type(value)
-    owner = value if issubclass(kind, type | types.FunctionType | types.BuiltinFunctionType) else kind
-    return str(value.__name__ if issubclass(kind, types.ModuleType) else owner.__module__).partition(".")[0]
+def changing(value: Any, names: Set[str], makes_constants: bool) -> str | None:
+    """The name of the function, class or object, if it may answer differently each time to code with those `names`.
 
-
-def changing(libraries: Collection[str], names: Collection[str], makes_constants: bool) -> str | None:
-    """A function among `names` that makes a trace good for one call only."""
-    for library, pattern in (_CHANGING | ({} if makes_constants else _CHANGING_ARRAYS)).items():
-        if library in libraries and (found := next(filter(re.compile(pattern).fullmatch, names), None)):
-            return f"{library}'s {found}"
+    A function that makes constants may load or draw them.
+    """
+    is_idle = value is os.environ or value is sys.stdout or value is sys.stderr  # guarded, or only written
+    for name in () if is_idle else _uses(value, names):
+        if _LOADERS.fullmatch(name) or _NEW_GENERATORS.fullmatch(name):
+            if not makes_constants:
+                return name
+        elif not _is_fixed(name):
+            return name
     return None
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_fixed(name: str) -> bool:
+    return bool(re.match(rf"({_FIXED.pattern})(\.|$)", name)) and not _CHANGING.fullmatch(name)
+
+
+def _uses(value: Any, names: Set[str]) -> Iterator[str]:
+    """The full names of the code that is not followed, and that may run when `value` is used."""
+    if packages.is_function(value):
+        if packages.is_library(name := packages.full_name(value)) or not isinstance(value, types.FunctionType):
+            yield name
+    elif issubclass(type(value), type):
+        if packages.is_library(name := packages.full_name(value)) or packages.is_compiled(value):
+            yield from () if issubclass(value, BaseException) else [name]
+        yield from _members(value, names)
+    elif not issubclass(type(value), types.ModuleType) and not packages.is_array(type(value)):
+        yield from _members(type(value), names)
+
+
+def _members(kind: type, names: Set[str]) -> Iterator[str]:
+    for base in kind.__mro__[:-1]:
+        if packages.is_library(name := packages.full_name(base)) or packages.is_compiled(base):
+            yield from (f"{name}.{each}" for each in sorted(vars(base).keys() & names) if not _IDLE.fullmatch(each))
 
 
 def is_cupy_kernel(root: Any, path: Sequence[str]) -> bool:
@@ -57,20 +102,42 @@ def is_cupy_kernel(root: Any, path: Sequence[str]) -> bool:
     return bool(_CUPY_KERNELS.fullmatch(name))
 
 
-def setting(root: Any, path: Sequence[str]) -> Callable[[], object] | None:
-    """What reads the setting that code finds at `root.path`, such as `torch.is_grad_enabled`, if that is one."""
+def environment() -> object:
+    return tuple(os.environ.items())
+
+
+def setting(root: Any, path: Sequence[str], arguments: tuple[Any, ...] | None) -> Callable[[], object] | None:
+    """What reads the setting that code finds at `root.path`, such as `torch.is_grad_enabled`, if that is one.
+
+    `arguments` are those of the call, if they are constants.
+    """
     value = root
     try:
         for at, name in enumerate(("", *path)):
             value = getattr(value, name) if name else value
             if value is os.environ or value is os.getenv:
-                return lambda: tuple(os.environ.items())
+                return environment
             if isinstance(value, _PLAIN):
                 return functools.partial(functools.reduce, getattr, path[:at], root)
-        if _GETTER.fullmatch(getattr(value, "__name__", "")):
-            answer = value()
-            if isinstance(answer, _PLAIN) or type(answer).__name__ in ("dtype", "device"):
-                return lambda: str(value())
-    except Exception:  # a getter that needs arguments, or a branch that does not run here
+    except Exception:  # a branch that does not run here
         return None
-    return None
+    # A method is none: `get_nowait` takes what it returns.
+    if not (packages.is_function(value) and getattr(value, "__module__", None) and _GETTER.fullmatch(value.__name__)):
+        return None
+    calls = [("cpu",), ("cuda",)] if re.fullmatch(r"\w+_autocast_(enabled|dtype)", value.__name__) else [arguments]
+    if None in calls or not all(_is_plain(_answer(value, each)) for each in calls):
+        return None
+    return lambda: str([_answer(value, each) for each in calls])
+
+
+def _answer(getter: Callable[..., object], arguments: Any) -> object:
+    try:
+        return getter(*arguments)
+    except Exception as error:  # as before a process group is made
+        return type(error).__name__
+
+
+def _is_plain(answer: object) -> bool:
+    if isinstance(answer, tuple):
+        return all(map(_is_plain, answer))
+    return isinstance(answer, _PLAIN) or type(answer).__name__ in ("dtype", "device")

@@ -15,11 +15,12 @@ import numpy as np
 
 from cudnn_cy._core import inspection, stand_ins
 from cudnn_cy._core.array import ArrayBase
-from cudnn_cy._tracing import cupy_access, nests, outside
+from cudnn_cy._tracing import cupy_access, nests
 from cudnn_cy._tracing.aliases import overlap
 from cudnn_cy._tracing.bytecode import Sign
 from cudnn_cy._tracing.guards import Guard, Guards, Kind
 from cudnn_cy._tracing.reach import Reach
+from cudnn_cy._tracing.runs import Runs
 from cudnn_cy._tracing.torch_origins import Origins, storage_of
 from cudnn_cy._tracing.trace import Trace, Traced
 
@@ -36,29 +37,53 @@ _REMEDY = "Compute it with cudnn_cy's functions, pass it as an argument, or make
 _written: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
+class _Before:
+    """What a function can reach, each thing as it was before the code that names it ran."""
+
+    def __init__(self, name: str, roots: Sequence[object], stack: contextlib.ExitStack) -> None:
+        self.name, self.stack, self.runs = name, stack, Runs(self._start)
+        self.reach = Reach(roots, self.runs.codes)
+        self.states: dict[int, object] = {}  # of the random generators, by their ids
+        self.contents: dict[int, Guard] = {}  # of the writable NumPy arrays
+        self.readable: list[Any] = []  # the arrays that it could compute from unseen
+        self.packages: set[str] = set()  # of those
+        self._count = 0
+        self._note()
+        if self.reach.waiting:  # the hook nearly doubles the time of tracing
+            stack.enter_context(self.runs)
+
+    def _start(self, code: int) -> None:
+        if self.reach.follow(code):
+            self._note()
+
+    def _note(self) -> None:
+        new, self._count = self.reach.arrays[self._count :], len(self.reach.arrays)
+        self.states = _random_states(self.reach) | self.states
+        self.contents |= {id(x): guard_of(x) for x in new if _is_writable(x)}
+        self.readable += (readable := [x for x in new if _is_host_readable(x)])
+        if "cupy" in (packages := set(map(_package, readable))) - self.packages:
+            self.stack.enter_context(cupy_access.refused(self.name, self.readable))
+        self.packages |= packages
+
+
 @contextlib.contextmanager
 def watching(trace: Trace, roots: Sequence[object]) -> Iterator[None]:
     """Around the function's run. It adds to the trace's conditions, or raises ValueError."""
-    before, origins = Reach(roots), Origins(trace.name)
-    states, contents = _random_states(before), {id(x): guard_of(x) for x in before.arrays if _is_writable(x)}
-    readable = [x for x in before.arrays if _is_host_readable(x)]
-    packages = set(map(_package, readable))
-    with (
-        origins.tracking(),
-        cupy_access.refused(trace.name, readable) if "cupy" in packages else contextlib.nullcontext(),
-    ):
-        yield
-    after = Reach(roots)
-    lifted, readable = {id(x) for x in trace.closed_arrays}, readable + origins.lent
+    with contextlib.ExitStack() as stack:
+        start, origins = _Before(trace.name, roots, stack), Origins(trace.name)
+        with origins.tracking():
+            yield
+    before, after, contents = start.reach, Reach(roots, start.runs.codes), start.contents
+    lifted, readable = {id(x) for x in trace.closed_arrays}, start.readable + origins.lent
     temporaries = _temporaries(trace, after)
     own = [x for x in temporaries if _library(x) not in ("torch", "jax")]
     new = [x for x in trace.closed_arrays if id(x) not in before.objects]
     own += (x for x in new if id(x) in after.objects and id(x) not in after.memoized and _is_host_readable(x))
     made = [x for x in own if not any(overlap(x, other) for other in readable)]
     makes_constants = not trace.snapshotted <= before.objects.keys()
-    if states != _random_states(before) and (made or not makes_constants):
+    if start.states != _random_states(before) and (made or not makes_constants):
         raise ValueError(f"{trace.name}: it draws a random number on the host, which would never change. {_REMEDY}")
-    stale = [x for x in made if _may_be_stale(x, after.names | after.globals, readable)]
+    stale = [x for x in made if _may_be_stale(x, after.words.names, readable)]
     stale += (x for x in temporaries if _library(x) == "torch" and origins.is_unseen(x))
     if stale := stale or [x for x in new if _library(x) == "torch" and origins.is_stale(x)]:
         raise ValueError(
@@ -66,13 +91,15 @@ def watching(trace: Trace, roots: Sequence[object]) -> Iterator[None]:
             f"traced. That happens only once, so later calls would use a stale value. {_REMEDY}"
         )
     # An operand may change at every call, and a large array is slow to read. They need a sign of work on the host.
-    computes = bool(made or origins.has_numpy or trace.has_numpy_scalars or _HOST_READS & (after.names | after.globals))
-    computes |= Sign.DECIDES in after.signs
-    guards = after.read_guards() + _of_torch(trace, after) + origins.guards()
+    computes = bool(made or origins.has_numpy or trace.has_numpy_scalars or _HOST_READS & (after.words.names))
+    computes |= Sign.DECIDES in after.words.signs
+    guards = after.ledger.read_guards() + _of_torch(trace, after) + origins.guards()
+    if any(_library(x) == "jax" for x in new):
+        guards.append(Guard(Kind.ATTRIBUTE, sys.modules["jax"].config, "jax_enable_x64", "JAX's default dtypes"))
     arrays = [x for x in after.arrays if isinstance(x, np.ndarray) and id(x) not in trace.snapshotted]
     written = {id(x): x for x in arrays if id(x) in contents and not contents[id(x)].holds()}
     _written.update(written)
-    if cause := "a NumPy array, which it writes," if written else _single_use(before, after, packages, makes_constants):
+    if cause := "a NumPy array, which it writes," if written else _single_use(start, after, makes_constants):
         guards = [Guard(Kind.RESULT, object, None, cause)]  # no new object is the former one
     computes |= any(id(x) in _written for x in arrays)
     for x in arrays:
@@ -110,17 +137,17 @@ def _of_torch(trace: Trace, reach: Reach) -> list[Guard]:
     bases = [x for x in tensors if storage_of(x) in viewed]
     guards = [placement(x) for x in tensors if id(x) not in lifted or storage_of(x) in viewed]
     guards += (Guard(Kind.ATTRIBUTE, x, "requires_grad", "requires_grad") for x in bases)
-    if _GRAD_MODES & (reach.names | reach.called) or any(x.requires_grad for x in bases):
+    if _GRAD_MODES & (reach.words.attributes | reach.called) or any(x.requires_grad for x in bases):
         guards.append(Guard(Kind.RESULT, torch.is_grad_enabled, None, "PyTorch's grad mode"))
     return guards
 
 
 def _may_give_index(array: Any, reach: Reach) -> bool:
     """Of a NumPy array. Its scalars serve as indices without a call of `int`."""
-    if Sign.SLICES not in reach.signs:
+    if Sign.SLICES not in reach.words.signs:
         return False
-    names = reach.names | reach.called
-    return array.dtype.kind in "biu" or Sign.COMPARES in reach.signs or any(map(_TO_INTEGERS.fullmatch, names))
+    names = reach.words.attributes | reach.called
+    return array.dtype.kind in "biu" or Sign.COMPARES in reach.words.signs or any(map(_TO_INTEGERS.fullmatch, names))
 
 
 def _may_be_stale(array: Any, names: set[str], readable: Sequence[Any]) -> bool:
@@ -131,21 +158,23 @@ def _may_be_stale(array: Any, names: set[str], readable: Sequence[Any]) -> bool:
     return has_sources or "random" in names
 
 
-def _single_use(before: Reach, after: Reach, packages: set[str], makes_constants: bool) -> str | None:
+def _single_use(before: _Before, after: Reach, makes_constants: bool) -> str | None:
     """What the function reads that no guard can hold still, if anything. It is then traced at each call."""
-    for guard in before.read_guards():
+    for guard in before.reach.ledger.read_guards():
         if not guard.holds() and not (_is_scratch(guard.expected) and _is_scratch(guard.read())):
             return f"{guard.label}, which it writes,"
-    names = after.names | after.globals
-    if after.has_iterator or after.globals & {"open", "input"}:
+    if after.waiting and not before.runs.codes:  # it is new, or a debugger's own hook is running
+        return "what an installed package may have read"
+    names, packages = after.words.names, before.packages
+    if after.has_iterator or after.words.globals & {"open", "input"}:
         return "a file or an iterator"
-    if after.globals & {"eval", "exec"}:
+    if after.words.globals & {"eval", "exec"}:
         return "what it evaluates from text"
     if "cupy" in packages and after.has_cupy_kernel:
         return "a CuPy array, which a kernel of CuPy's may write,"
-    if packages - {"numpy", "cupy"} and (Sign.DECIDES in after.signs or names & {*_HOST_READS, "copy_to_host"}):
+    if packages - {"numpy", "cupy"} and (Sign.DECIDES in after.words.signs or names & {*_HOST_READS, "copy_to_host"}):
         return "an array that it may read on the host"
-    return outside.changing(after.libraries, after.names | after.called, makes_constants)
+    return after.changing(makes_constants)
 
 
 def _is_scratch(value: object) -> bool:
@@ -182,9 +211,13 @@ def _temporaries(trace: Trace, reach: Reach) -> list[Any]:
     return [x for x, count in zip(arrays, counts, strict=False) if count <= baseline]
 
 
-def _random_states(reach: Reach) -> list[object]:
-    found = list(reach.objects.values())
-    states: list[object] = [repr(x.bit_generator.state) for x in found if type(x) is np.random.Generator]
-    states += [x.getstate() for x in found if type(x) is random.Random or x is random]
-    legacy = [x for x in found if type(x) is np.random.RandomState] + [np.random] * ("random" in reach.names)
-    return states + [pickle.dumps(x.get_state()) for x in legacy]
+def _random_states(reach: Reach) -> dict[int, object]:
+    found = [
+        *reach.objects.values(),
+        *[random] * ("random" in reach.libraries),
+        *[np.random] * ("random" in reach.words.attributes),
+    ]
+    states: dict[int, object] = {id(x): repr(x.bit_generator.state) for x in found if type(x) is np.random.Generator}
+    states |= {id(x): x.getstate() for x in found if type(x) is random.Random or x is random}
+    legacy = [x for x in found if type(x) is np.random.RandomState or x is np.random]
+    return states | {id(x): pickle.dumps(x.get_state()) for x in legacy}

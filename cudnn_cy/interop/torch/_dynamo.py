@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 import weakref
 from collections.abc import Callable
@@ -34,15 +35,15 @@ class _View:
 
     def __init__(self, function: Callable[[], Any]) -> None:
         reach = Reach([function()])
-        guards = reach.read_guards()
+        guards = reach.ledger.read_guards()
         self.function, self.token = function, f"{function()._name} {next(_serials)}"
         self.conditions: list[Callable[[], bool]] = [Guards(self.token, guards)]
         self.form: tuple[Any, ...] = ()  # of the last results
         self.arrays = list(filter(_is_shared, reach.arrays))
         self.tensors = list(map(as_tensor, self.arrays))
         self.holders = {*reach.objects, *(id(guard.holder) for guard in guards)}
-        self.names = reach.names | reach.globals | {guard.key or guard.label for guard in guards}
-        self.computes_names = bool(reach.fragments)
+        self.names = reach.words.names | {guard.key or guard.label for guard in guards}
+        self.computes_names = bool(reach.words.fragments)
         _views[self.token] = self
 
     def is_being_changed(self) -> bool:
@@ -100,7 +101,10 @@ def face_of(function: Any) -> Callable[..., Any]:
     if (key := id(function)) not in _faces:
         torch._dynamo.allow_in_graph(opaque)
         torch._dynamo.assume_constant_result(_last_form)
-        held, views = weakref.ref(function, lambda _: _faces.pop(key)), collections.deque[_View](maxlen=MOST_STATES)
+        held, views = (
+            weakref.ref(function, functools.partial(_faces.pop, key)),
+            collections.deque[_View](maxlen=MOST_STATES),
+        )
         state = Reading(torch._dynamo.disable(lambda: _current(held, views)))
 
         def face(*args: Any, **kwargs: Any) -> Any:
@@ -172,7 +176,8 @@ def closed_over(recording: Recording) -> dict[int, Any]:
     if view is not None and stand_ins.is_recording(torch):
         if not all(condition() for condition in recording.conditions):
             raise ValueError(
-                f"{recording.name}: it changes state that it reads, so torch.compile cannot keep its trace."
+                f"{recording.name}: it reads state that no guard can hold still, so torch.compile cannot keep its "
+                "trace. The logger cudnn_cy names that state at the level DEBUG; pass its value as an argument."
             )
         view.conditions += (each for each in recording.conditions if each not in view.conditions)
 
