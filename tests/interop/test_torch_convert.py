@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import types
 
 import numpy as np
 import pytest
@@ -223,6 +224,32 @@ STATES = {
 def test_state_in_a_plain_attribute_is_refused(name):
     with pytest.raises(dnn.NotSupportedError, match=r"writes to 0\.kept, which is not in its state dict"):
         convert(nn.Sequential(Keeping(*STATES[name])), randn(2, 3))
+
+
+class Helper:
+    __init__, __call__ = (lambda self, first, update: vars(self).update(kept=first, update=update)), Keeping.forward
+
+
+class Delegating(nn.Module):
+    def __init__(self, first, update):
+        super().__init__()
+        self.helpers = {"a": types.SimpleNamespace(inner=Helper(first, update))}
+
+    def forward(self, x):
+        return self.helpers["a"].inner(x)
+
+
+@pytest.mark.parametrize("name", STATES)
+def test_so_is_that_of_a_helper_which_is_left_as_it_was(name):
+    model = Delegating(*STATES[name])
+    with pytest.raises(dnn.NotSupportedError, match=r"writes to helpers\['a'\]\.inner\.kept, which is not in"):
+        convert(model, randn(2, 3))
+    assert model.helpers["a"].inner.kept is STATES[name][0] or model.helpers["a"].inner.kept == [0, 0, 0]
+
+
+def test_a_helper_s_cache_is_no_state():
+    model, x = Delegating(None, lambda kept, x: torch.arange(3.0).double() if kept is None else kept), randn(2, 3)
+    assert_close(interpret(convert(model, x), x), model(x))
 
 
 def test_caches_and_derived_weights_are_no_state(bench):

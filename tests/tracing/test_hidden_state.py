@@ -286,7 +286,7 @@ def test_pytorch_s_getters_are_guarded_with_their_arguments():
             * size
             * bits
             * torch.is_autocast_enabled(device)
-            * torch.initial_seed()
+            * (torch.initial_seed() % 9)
             * torch.backends.cudnn.is_available()
         )
 
@@ -295,7 +295,7 @@ def test_pytorch_s_getters_are_guarded_with_their_arguments():
     with torch.autocast("cpu"):
         assert [call(), call()] == [3, 3]
     generator = torch.Generator()
-    call = counted(lambda x: x * generator.initial_seed())
+    call = counted(lambda x: x * (generator.initial_seed() % 9))
     assert [call(), call()] == [1, 2]
 
 

@@ -1,9 +1,10 @@
-"""State that a module keeps in plain attributes. Export reads their present values, and drops what is assigned."""
+"""State in plain attributes of a module and its helpers. Export reads its present value, and drops what is assigned."""
 
 from __future__ import annotations
 
 import contextlib
 import operator
+import types
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -11,19 +12,42 @@ import torch
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
-from cudnn_cy._tracing import nests
+from cudnn_cy._tracing import nests, packages
 
 _OF_EVERY_MODULE = set(vars(torch.nn.Module()))
 
 
+def _owners(module: Any) -> dict[str, Any]:
+    """By path, the modules and the other objects in their attributes, such as a cache or a configuration."""
+    found = dict(module.named_modules())
+    seen, pending = set(map(id, found.values())), list(found.items())
+    for path, owner in pending:
+        for name, value in _own(path, owner).items():
+            for keys, leaf in pytree.tree_leaves_with_path(value):
+                if id(leaf) not in seen and _is_helper(leaf):
+                    seen.add(id(leaf))
+                    pending.append((name + pytree.keystr(keys), leaf))
+    return dict(pending)
+
+
+def _is_helper(value: Any) -> bool:
+    if packages.is_library(type(value).__module__) or isinstance(value, torch.Tensor | type):
+        return type(value) is types.SimpleNamespace
+    return packages.dict_of(value) is not packages.NO_ATTRIBUTES
+
+
+def _own(path: str, owner: Any) -> dict[str, Any]:
+    skipped = _OF_EVERY_MODULE if isinstance(owner, torch.nn.Module) else ()
+    return {f"{path}.{name}" if path else name: value for name, value in vars(owner).items() if name not in skipped}
+
+
 def _attributes(module: Any) -> dict[str, list[Any]]:
     """The tensors and plain values in each."""
-    return {
-        f"{path}.{name}" if path else name: _contents(value)
-        for path, each in module.named_modules()
-        for name, value in vars(each).items()
-        if name not in _OF_EVERY_MODULE
-    }
+    return {name: _contents(value) for item in _owners(module).items() for name, value in _own(*item).items()}
+
+
+def _is_same(old: list[Any], new: list[Any]) -> bool:
+    return len(old) == len(new) and all(map(operator.is_, old, new))
 
 
 def _contents(nest: Any) -> list[Any]:
@@ -33,22 +57,26 @@ def _contents(nest: Any) -> list[Any]:
 
 @contextlib.contextmanager
 def noting_writes(module: Any, written: set[str]) -> Iterator[None]:
-    """Adds the attributes that a call changes to `written`. Afterwards it removes new ones, which export leaves."""
-    before, names = _attributes(module), {each: set(vars(each)) for each in module.modules()}
+    """Adds the attributes that a call changes to `written`.
+
+    Afterwards it undoes what export leaves: a module's new attributes, and all changes to a helper.
+    """
+    before, owners = _attributes(module), _owners(module).values()
+    kept = [pytree.tree_map(lambda leaf: leaf, _own("", each)) for each in owners]
 
     def note(*_: Any) -> None:
-        for name, new in _attributes(module).items():
-            old = before.get(name, [])
-            if len(old) != len(new) or not all(map(operator.is_, old, new)):
-                written.add(name)
+        written.update(name for name, new in _attributes(module).items() if not _is_same(before.get(name, []), new))
 
     try:
         with module.register_forward_hook(note):
             yield
     finally:
-        for each, own in names.items():
-            for name in vars(each).keys() - own:
+        for each, old in zip(owners, kept, strict=True):
+            for name in _own("", each).keys() - old.keys():
                 del vars(each)[name]
+            for name in () if isinstance(each, torch.nn.Module) else old:
+                if not _is_same(pytree.tree_leaves(old[name]), pytree.tree_leaves(vars(each).get(name))):
+                    vars(each)[name] = old[name]
 
 
 class _Twice(torch.nn.Module):  # type: ignore[misc]
