@@ -20,7 +20,6 @@ COLLECTORS = {"append", "add", "extend", "appendleft"}
 _INDICES = {"BINARY_SLICE": 2, "STORE_SLICE": 2, "STORE_SUBSCR": 1}  # how many an instruction takes from the stack
 _ENDS = ("STORE_", "POP_", "RETURN_", "RAISE_", "YIELD_")  # of a statement or a condition
 _FILLER = ("EXTENDED_ARG", "TO_BOOL", "NOT_TAKEN", "NOP")
-_OF_CALLS = ("PUSH_NULL", "PRECALL")
 
 
 class Sign(enum.Enum):
@@ -29,7 +28,7 @@ class Sign(enum.Enum):
     DECIDES = enum.auto()  # a computed value picks a branch or an item
     SLICES = enum.auto()  # one is an index, or the bound of a slice
     COMPARES = enum.auto()
-    PROBES = enum.auto()  # it catches the error of an attribute that is absent
+    PROBES = enum.auto()  # it asks for an attribute that may be absent
     FORMATS = enum.auto()  # it makes text of an object, for more than a message
 
 
@@ -51,7 +50,8 @@ class Names(NamedTuple):
     globals: frozenset[str]
     attributes: frozenset[str]
     imports: frozenset[Import]
-    fragments: frozenset[str]  # of names that are put together for getattr; "" stands for any
+    # For each getattr of a computed name: the variable that it is taken of, and a part of the name. "" stands for any.
+    fragments: frozenset[tuple[str, str]]
     items: frozenset[tuple[str, Any]]  # each name[constant]
     wholes: frozenset[str]  # the names that are used in another way
     reads: frozenset[str]  # the names that are loaded for more than their own update, as in `calls += 1`
@@ -69,7 +69,8 @@ def names_in(code: types.CodeType) -> Names:
     def named(*operations: str) -> frozenset[str]:
         return frozenset(each.argval for each in steps if each.opname in operations)
 
-    strings = {x for x in code.co_consts if type(x) is str}
+    constants = (each for x in code.co_consts for each in (x if isinstance(x, tuple | frozenset) else [x]))
+    strings = {x for x in constants if type(x) is str}
     found, texts = named("LOAD_GLOBAL", "LOAD_NAME"), set(filter(str.isidentifier, strings))
     attributes = named(*_ATTRIBUTES, "LOAD_SUPER_ATTR", "IMPORT_FROM")
     fields = _fields(code) if attributes & {"format", "format_map"} else set()
@@ -78,7 +79,10 @@ def names_in(code: types.CodeType) -> Names:
     attributes |= {"__setattr__", "__set__"} if stores or "setattr" in found else set()
     attributes |= {"__setitem__"} if named("STORE_SUBSCR", "STORE_SLICE") else set()
     reads_all = _READERS_OF_ALL & (found | attributes) or named("MATCH_CLASS")
-    fragments = {""} if reads_all else (texts or {""}) if found & {"getattr", "hasattr", "globals"} else ()
+    lookups = list(_lookups(code, steps, texts))
+    attributes |= {each.part for each in lookups if each.is_whole}
+    fragments = {(each.subject, each.part) for each in lookups if not each.is_whole}
+    fragments |= {("", each) for each in ([""] if reads_all else (texts or [""]) if "globals" in found else [])}
     items, wholes = set(), set(named("LOAD_METHOD", "IMPORT_FROM"))
     for at, load in enumerate(steps):
         if load.opname in _LOADS:
@@ -89,12 +93,57 @@ def names_in(code: types.CodeType) -> Names:
     computed = texts if "globals" in found else set()
     updates = set(_updates(steps))
     reads = {x.argval for x in steps if x.opname in (*_VARIABLES, *_ATTRIBUTES) and x.offset not in updates}
-    reads |= computed | fields | named("LOAD_SUPER_ATTR", "IMPORT_FROM")
-    callees = computed | set(_callees(steps))
-    uses = wholes, reads, _paths([x for x in steps if x.opname not in _OF_CALLS]), callees, set(_signs(steps, callees))
+    reads |= computed | fields | {each.part for each in lookups} | named("LOAD_SUPER_ATTR", "IMPORT_FROM")
+    callees = computed | set(_callees(steps)) | {each.part for each in lookups}
+    wholes |= {each.part for each in lookups}
+    signs = {*_signs(steps, callees), *[Sign.PROBES] * bool(lookups)}
+    uses = wholes, reads, _paths([x for x in steps if not _is_of_call(x)]), callees, signs
     own = found | computed, attributes, set(_imports(steps)), fragments, items, *uses, strings, stores
     inner = [names_in(each) for each in code.co_consts if isinstance(each, types.CodeType)]
     return Names(*(frozenset().union(*parts) for parts in zip(own, *inner, strict=True)))
+
+
+class _Lookup(NamedTuple):
+    subject: str
+    part: str
+    is_whole: bool = False
+
+
+def _lookups(code: types.CodeType, steps: Sequence[dis.Instruction], texts: set[str]) -> Iterator[_Lookup]:
+    """What each getattr or hasattr may ask for. `texts` are the identifiers among the code's constants."""
+    for at, load in enumerate(steps):
+        if load.opname not in _VARIABLES or load.argval not in ("getattr", "hasattr"):
+            continue
+        spans = [(n, x.positions) for n, x in enumerate(steps[at:], at) if x.opname == "CALL" and x.positions]
+        end = next((n for n, span in spans if load.positions and span[::2] == load.positions[::2]), at)
+        between = steps[at + 1 : end - _is_of_call(steps[end - 1])]
+        arguments = _arguments(list(itertools.dropwhile(_is_of_call, between)))
+        if len(arguments) < 2 or len(arguments) != steps[end].arg:  # it is passed on, or an argument has a branch
+            yield _Lookup("", "")
+            continue
+        (first, *path), name = arguments[:2]
+        subject = first.argval if first.opname in _VARIABLES and not path else ""
+        parts = texts & {x.argval for x in name if x.opname in _CONSTANTS and type(x.argval) is str}
+        if len(name) == 1 and parts:
+            yield _Lookup(subject, name[0].argval, is_whole=True)
+            continue
+        if len(name) == 1 and name[0].argval in code.co_varnames[code.co_argcount + code.co_kwonlyargcount :]:
+            parts = texts  # a local variable, which the code has made of those
+        elif name[-1].opname not in ("BUILD_STRING", "BINARY_OP") or _is_subscript(name[-1]):
+            parts = set()
+        yield from (_Lookup(subject, part) for part in parts or [""])
+
+
+def _is_of_call(step: dis.Instruction) -> bool:
+    return step.opname in ("PUSH_NULL", "PRECALL")
+
+
+def _arguments(steps: Sequence[dis.Instruction]) -> list[Sequence[dis.Instruction]]:
+    """The steps that make each of the values which all of them leave on the stack."""
+    depths = list(itertools.accumulate(dis.stack_effect(x.opcode, x.arg) for x in steps))
+    ends = {depth: at + 1 for at, depth in enumerate(depths)}
+    edges = [0, *(ends.get(depth, 0) for depth in range(1, depths[-1] + 1))] if depths else []
+    return [steps[start:end] for start, end in itertools.pairwise(edges) if start < end]
 
 
 def _fields(code: types.CodeType) -> set[str]:

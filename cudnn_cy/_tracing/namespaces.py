@@ -12,10 +12,9 @@ from typing import Any
 from cudnn_cy._tracing import hidden
 from cudnn_cy._tracing.guards import Kind
 from cudnn_cy._tracing.ledger import Ledger
-from cudnn_cy._tracing.packages import NO_ATTRIBUTES, dict_of, is_array, is_installed, is_library
+from cudnn_cy._tracing.packages import NO_ATTRIBUTES, code_of, dict_of, has_member, is_array, is_installed, is_library
 from cudnn_cy._tracing.vocabulary import Vocabulary
 
-_WRAPPERS = (staticmethod, classmethod)
 _RECORDS = (argparse.Namespace, types.SimpleNamespace)  # whose text shows every attribute
 
 
@@ -24,7 +23,7 @@ def _is_slot(member: object) -> bool:
 
 
 class Namespaces:
-    """With `may_wait`, a function of an installed package leads nowhere until it runs."""
+    """With `may_wait`, a function leads nowhere until it runs."""
 
     def __init__(self, words: Vocabulary, ledger: Ledger, may_wait: bool) -> None:
         self.values: list[Any] = []
@@ -38,7 +37,7 @@ class Namespaces:
         words = self._words
         now = words.attributes, words.texts, words.stores
         fresh = set().union(*map(operator.sub, now, self._searched_for))
-        switches = words.probes, "__repr__" in words.attributes, "setattr" in words.globals
+        switches = words.probes, words.lists_parts, "__repr__" in words.attributes, "setattr" in words.globals
         ways = len(words.fragments), len(words.of_tensors), *switches
         self._searched = self._searched if ways == self._ways else {}
         self._searched_for, self._ways = list(map(set, now)), ways
@@ -48,11 +47,11 @@ class Namespaces:
 
     def _is_foreign_code(self, value: Any) -> bool:
         """A module, a class or a descriptor, unless that is a function of the caller's own or one that waits."""
-        value = value.fget if type(value) is property else value.__func__ if type(value) in _WRAPPERS else value
-        kind = type(value)
-        if kind is types.FunctionType or hasattr(kind, "_traced_parts"):
-            return kind is types.FunctionType and is_installed(value.__code__) and not self._may_wait
-        return issubclass(kind, types.ModuleType | type) or (hasattr(kind, "__get__") and not _is_slot(value))
+        if code := code_of(value):
+            return is_installed(code) and not self._may_wait
+        if has_member(kind := type(value), "_traced_parts"):
+            return False
+        return issubclass(kind, types.ModuleType | type) or (has_member(kind, "__get__") and not _is_slot(value))
 
     def _named(self, members: Mapping[Any, Any]) -> list[str]:
         """A name that the code computes freely may not lead into a package, or all of that would be reached."""
@@ -89,6 +88,8 @@ class Namespaces:
         is_local = isinstance(value, threading.local)
         if issubclass(kind, _RECORDS) and "__repr__" in words.attributes:
             ledger.pending.append(own)
+        if has_member(kind, "__getattr__") and (words.lists_parts or has_member(kind, "__len__")):
+            ledger.pending += (each for name, each in own.items() if isinstance(each, dict) and "hook" not in name)
         has_in = issubclass(kind, argparse.Namespace)  # as in `"rate" in args`
         if own is not NO_ATTRIBUTES and (words.probes or has_in):
             ledger.guard(Kind.LENGTH, own, None, f"the attributes of a {kind.__name__}")
@@ -98,6 +99,6 @@ class Namespaces:
                 ledger.guard(Kind.ATTRIBUTE, value, name, label, name)
                 continue
             ledger.guard(Kind.ITEM, own, name, label, name)
-            if name not in own and not hasattr(inherited[name], "__get__"):
+            if name not in own and not hasattr(type(inherited[name]), "__get__"):
                 ledger.guard(Kind.ATTRIBUTE, kind, name, label, name)
         return set(members)

@@ -11,7 +11,7 @@ import os
 import re
 import sys
 import types
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Callable, Container, Iterator, Sequence, Set
 from typing import Any
 
 from cudnn_cy._tracing import packages
@@ -28,40 +28,53 @@ _FIXED = _any_of(
     "_?(abc|bisect|collections|contextvars|functools|heapq|json|operator|random|statistics|struct|typing|warnings|weakref)",
     "__future__ _collections_abc _py_warnings _weakrefset annotationlib array base64 binascii builtins c?math colorsys",
     "contextlib copy dataclasses enum fractions inspect itertools keyword logging numbers pdb pprint re reprlib string",
-    "textwrap traceback types unicodedata zlib datetime pathlib posixpath genericpath",
-    r"argparse\.(Namespace|_AttributeHolder) configparser importlib\.import_module time\.sleep _thread\._local",
+    "ast platform textwrap traceback types unicodedata zlib datetime pathlib posixpath genericpath",
+    r"argparse\.(Namespace|_AttributeHolder) configparser importlib\.(import_module|util\.find_spec)",
     r"(_thread|threading)\.(R?[Ll]ock|allocate_lock)(?!.*locked) (os|posix)\.(fspath|cpu_count|PathLike)",
-    r"sys\.(exit|intern|exc_info|version_info|float_info|flags)",
+    r"sys\.(exit|intern|exc_info|version_info|float_info|flags) time\.sleep _thread\._local",
     r"torch\.(_VariableFunctionsClass|functional|nn|signal|optim|amp|profiler|_tensor|_C\._(nn|linalg|fft|special))",
-    r"torch\.(Size|dtype|device|[fi]info|layout|memory_format|is_tensor|typename|_assert|_check\w*|_C\.TensorBase)",
+    r"torch\.(Tensor|Size|dtype|device|[fi]info|layout|memory_format|is_tensor|typename|_assert|_check\w*|_C\.TensorBase)",
     r"torch\.(autograd\.(grad_mode|function|profiler)|utils\.(_contextlib|_pytree|dlpack|hooks)|_jit_internal)",
-    r"torch\.(_C\._FunctionBase|_dynamo|fx\.graph_module)",
+    r"torch\.(_C\._FunctionBase|_dynamo\.eval_frame\.(OptimizedModule|DisableContext)|fx\.graph_module)",
     r"torch\.cuda\.(amp|nvtx|synchronize|device_count|get_device_(name|properties|capability))",
+    r"torch\.[\w.]+\.ProcessGroup\.(size|rank|name)",
 )
 _LOADERS = re.compile(r"(numpy|cupy|jax|torch)\.(.*\.)?(load|loadtxt|genfromtxt|from_?file|fromregex|(open_)?memmap)")
 _NEW_GENERATORS = re.compile(r"(numpy|cupy)\.random\.(.*\.)?(default_rng|RandomState|Generator|SeedSequence)")
 # The exceptions among the fixed.
 _CHANGING = _any_of(
     r"builtins\.(input|eval|exec) random\.(Random|SystemRandom.*) inspect\.(currentframe|stack)",
+    r"argparse\.Namespace\.__eq__",
     r"datetime\.\w+\.(now|today|utcnow) configparser\.\w+\.read weakref\.\w*ProxyType\..*",
     rf"(pathlib|posixpath|genericpath)\.(.*\.)?(read_\w+|open|iterdir|cwd|home|resolve|abs\w+|expand\w+|{_FILES})",
     r"numpy\.(.*\.)?(get(err\w*|bufsize|_printoptions)|datetime64|DataSource|(vectorize|poly1d|ABCPolyBase)\..*)",
     r"cupy\.(cuda\.(?!nvtx|.*synchronize).*|get_default\w+) jax\._src\.(config|xla_bridge|distributed|mesh)\..*",
 )
-# The members that tell nothing of an object's state.
+# The compiled members that tell nothing of an object's state.
 _IDLE = re.compile(r"__(getattribute|setattr|hash|eq|ne|class_getitem|instancecheck|enter|exit|init|new|class|dict)__")
 _CUPY_KERNELS = re.compile(r"ufunc|\w+Kernel|copyto|put\w*|place|fill_diagonal")
-_GETTER = re.compile(r"_?(is|are|get|current)_\w+|get(pid|cwd|recursionlimit)|initial_seed|version")
+_GETTER = _any_of(
+    r"_?(is|are|get|current)_\w+ get(pid|cwd|recursionlimit) initial_seed version",
+    r"\w+_sdp_enabled (local_)?(device|process)_(count|index)",
+)
 _PLAIN = (bool, int, float, str, type(None))
+_Use = tuple[str, types.CodeType | None]  # a full name, and its code if that is Python
+# The getters whose answers to these arguments settle those to any.
+_SAMPLES: dict[str, list[Any]] = {
+    **{name: [("cpu",), ("cuda",)] for name in ("is_autocast_enabled", "get_autocast_dtype")},
+    **{name: [()] for name in ("get_rank", "get_world_size")},
+}
 
 
-def changing(value: Any, names: Set[str], makes_constants: bool) -> str | None:
+def changing(value: Any, names: Set[str], ran: Container[int] | None, makes_constants: bool) -> str | None:
     """The name of the function, class or object, if it may answer differently each time to code with those `names`.
 
-    A function that makes constants may load or draw them.
+    `ran` has the ids of the code that has run, if that is known. A function that makes constants may load or draw them.
     """
     is_idle = value is os.environ or value is sys.stdout or value is sys.stderr  # guarded, or only written
-    for name in () if is_idle else _uses(value, names):
+    for name, code in () if is_idle else _uses(value, names):
+        if code and ran is not None and id(code) not in ran:
+            continue
         if _LOADERS.fullmatch(name) or _NEW_GENERATORS.fullmatch(name):
             if not makes_constants:
                 return name
@@ -75,23 +88,25 @@ def _is_fixed(name: str) -> bool:
     return bool(re.match(rf"({_FIXED.pattern})(\.|$)", name)) and not _CHANGING.fullmatch(name)
 
 
-def _uses(value: Any, names: Set[str]) -> Iterator[str]:
-    """The full names of the code that is not followed, and that may run when `value` is used."""
+def _uses(value: Any, names: Set[str]) -> Iterator[_Use]:
+    """What is not followed, and may run when `value` is used."""
     if packages.is_function(value):
         if packages.is_library(name := packages.full_name(value)) or not isinstance(value, types.FunctionType):
-            yield name
+            yield name, packages.code_of(value)
     elif issubclass(type(value), type):
         if packages.is_library(name := packages.full_name(value)) or packages.is_compiled(value):
-            yield from () if issubclass(value, BaseException) else [name]
+            yield from () if issubclass(value, BaseException) else [(name, None)]
         yield from _members(value, names)
     elif not issubclass(type(value), types.ModuleType) and not packages.is_array(type(value)):
         yield from _members(type(value), names)
 
 
-def _members(kind: type, names: Set[str]) -> Iterator[str]:
+def _members(kind: type, names: Set[str]) -> Iterator[_Use]:
     for base in kind.__mro__[:-1]:
         if packages.is_library(name := packages.full_name(base)) or packages.is_compiled(base):
-            yield from (f"{name}.{each}" for each in sorted(vars(base).keys() & names) if not _IDLE.fullmatch(each))
+            for member in sorted(vars(base).keys() & names):
+                if (code := packages.code_of(vars(base)[member])) or not _IDLE.fullmatch(member):
+                    yield f"{name}.{member}", code
 
 
 def is_cupy_kernel(root: Any, path: Sequence[str]) -> bool:
@@ -124,7 +139,7 @@ def setting(root: Any, path: Sequence[str], arguments: tuple[Any, ...] | None) -
     # A method is none: `get_nowait` takes what it returns.
     if not (packages.is_function(value) and getattr(value, "__module__", None) and _GETTER.fullmatch(value.__name__)):
         return None
-    calls = [("cpu",), ("cuda",)] if re.fullmatch(r"\w+_autocast_(enabled|dtype)", value.__name__) else [arguments]
+    calls = _SAMPLES.get(value.__name__, [arguments])
     if None in calls or not all(_is_plain(_answer(value, each)) for each in calls):
         return None
     return lambda: str([_answer(value, each) for each in calls])

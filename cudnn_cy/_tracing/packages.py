@@ -43,8 +43,24 @@ def is_installed(code: types.CodeType) -> bool:
     return "site-packages" in code.co_filename or "dist-packages" in code.co_filename
 
 
+def has_member(kind: type, name: str) -> bool:
+    """Unlike `hasattr`, it runs no descriptor."""
+    return any(name in vars(base) for base in kind.__mro__)
+
+
 def is_array(kind: type) -> bool:
-    return hasattr(kind, "__dlpack__") or hasattr(kind, "__cuda_array_interface__")
+    return has_member(kind, "__dlpack__") or has_member(kind, "__cuda_array_interface__")
+
+
+def function_of(value: Any) -> types.FunctionType | None:
+    """The function that is written in Python, or that a method or a property is made of."""
+    kind = type(value)
+    value = value.fget if kind is property else value.__func__ if kind in (staticmethod, classmethod) else value
+    return value if type(value) is types.FunctionType else None
+
+
+def code_of(value: Any) -> types.CodeType | None:
+    return function.__code__ if (function := function_of(value)) else None
 
 
 def is_compiled(kind: type) -> bool:

@@ -1,8 +1,8 @@
 """Finds the Python state that a function can read: its cells and globals, and what its code names of their objects.
 
-It goes by the bytecode, and so covers every branch. An attribute counts for each object that has it, whichever one the
-code means. A function of an installed package is followed once it runs, since its names lead to all the rest of that
-package. The code of the standard library, of array libraries and of extensions is left to outside.py.
+It goes by the bytecode of each function that runs, and so covers every branch of that. An attribute counts for each
+object that has it, whichever one the code means. The code of the standard library, of array libraries and of
+extensions is left to outside.py.
 """
 
 from __future__ import annotations
@@ -28,7 +28,15 @@ from cudnn_cy._tracing.bytecode import Names, Path, Sign, names_in
 from cudnn_cy._tracing.guards import MISSING, Guard, Kind
 from cudnn_cy._tracing.ledger import Ledger
 from cudnn_cy._tracing.namespaces import Namespaces
-from cudnn_cy._tracing.packages import dict_of, is_array, is_installed, is_library, is_library_module, library_of
+from cudnn_cy._tracing.packages import (
+    dict_of,
+    has_member,
+    is_array,
+    is_installed,
+    is_library,
+    is_library_module,
+    library_of,
+)
 from cudnn_cy._tracing.signature import Symbol
 from cudnn_cy._tracing.vocabulary import PROTOCOLS, TO_TEXT, Vocabulary
 
@@ -36,6 +44,7 @@ _ATOMS = (int, float, complex, str, bytes, type(None), np.generic, np.dtype, Sym
 # With no run to go by, these methods of an installed package lead only to what they read of their object.
 _PROTOCOL_METHODS = PROTOCOLS - {"__call__"} | {"__enter__", "__setattr__", "__set__", "__setitem__"}
 _SWEEPING = TO_TEXT | {"__hash__", "__array__", "__exit__"}  # and these nowhere, since even that leads to all the rest
+_METHODS = (types.MethodType, types.BuiltinMethodType)
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 _LOOKUPS = {"modules", "import_module", "__import__", "getLogger"}  # which find an object by its name
 _WITHOUT_SETTINGS = {"builtins", "math", "numpy", "cudnn_cy", "logging"}
@@ -64,7 +73,7 @@ def _absolute(module: str, scope: Mapping[str, Any]) -> str:
 class Reach:
     """The ledger's guards hold while nothing that can be read from `roots` has changed. `objects` are all those, by id.
 
-    `ran` has the ids of the code that has run. Without it, the functions of installed packages are followed at once.
+    `ran` has the ids of the code that has run. Without it, every function that is named is followed.
     """
 
     def __init__(self, roots: Iterable[object], ran: Container[int] | None = None) -> None:
@@ -79,6 +88,7 @@ class Reach:
         self.has_iterator = False  # whose position is hidden
         self.has_cupy_kernel = False
         self._ran, self._namespaces = ran, Namespaces(self.words, self.ledger, ran is not None)
+        self._followed: dict[int, types.FunctionType] = {}  # by id
         self._lookups: set[str] = set()
         self._used: list[Any] = []  # the classes that it constructs, and the members of libraries that it names
         self._getters: set[int] = set()  # the ids of those whose answers are guarded
@@ -93,17 +103,17 @@ class Reach:
             self._close()
         return bool(functions)
 
-    def changing(self, makes_constants: bool) -> str | None:
+    def changing(self, ran: Container[int] | None, makes_constants: bool) -> str | None:
         """What it uses of a library or an extension that no guard can hold still, if anything."""
         idle = self._getters | {id(type(x)) for x in self.objects.values()}
         idle |= {id(kind) for kinds in self.ledger.classes.values() for kind in kinds}  # as in `isinstance`
         used = [*self._used, *(x for key, x in self.objects.items() if key not in idle)]
-        modules, names = set(), self.words.attributes | (self.words.texts if self.words.fragments else set())
+        modules, names = set(), self.words.attributes | (self.words.texts if self.words.probes else set())
         for value in used:
             if is_library_module(value) and id(value) not in modules:  # as a value, so any name may be its member's
                 modules.add(id(value))
                 used += (member for name, member in vars(value).items() if name in names and not name.startswith("__"))
-            elif found := outside.changing(value, names, makes_constants):
+            elif found := outside.changing(value, names, ran, makes_constants):
                 return found
         return None
 
@@ -134,14 +144,17 @@ class Reach:
             if issubclass(kind, type | types.FunctionType | types.BuiltinFunctionType):
                 self.called.add(value.__name__)
         if value is not sys.stdout and value is not sys.stderr:
-            self.has_iterator |= hasattr(kind, "__next__") and is_library(kind.__module__)
+            self.has_iterator |= is_library(kind.__module__) and has_member(kind, "__next__")
         if is_array(kind):
             self.arrays.append(value)
             namespaces.append(value)
             if issubclass(kind, np.ndarray) and value.dtype == object:
                 ledger.result(value, lambda: tuple(value.flat), "an array of objects")
         elif kind is types.FunctionType:
+            namespaces += [value] * (not is_library(value.__globals__.get("__name__")))
             self._function(value)
+        elif kind is functools.singledispatchmethod:
+            ledger.pending.append(value.dispatcher.registry)
         elif kind is types.MethodType:
             ledger.pending += value.__func__, value.__self__
         elif issubclass(kind, functools.partial | functools.partialmethod):
@@ -164,10 +177,18 @@ class Reach:
             namespaces += [value] * (not is_library(library))
             if isinstance(value, type):
                 ledger.pending += (each for each in (*value.__mro__, kind) if not is_library(each.__module__))
+                self._methods(value)
         elif kind not in weakref.ProxyTypes:
             ledger.contents(value)
             if kind not in (tuple, list, dict, set, frozenset, collections.OrderedDict):
                 self._instance(value)
+
+    def _methods(self, kind: type) -> None:
+        """Any of them may run without being named: a constructor, or one that a library calls."""
+        if self._ran is not None and not is_library(kind.__module__):
+            for name, member in list(vars(kind).items()):
+                if name not in TO_TEXT and (function := packages.function_of(member)):
+                    self._function(function)
 
     def _instance(self, value: Any) -> None:
         kind, ledger, own = type(value), self.ledger, dict_of(value)
@@ -176,12 +197,14 @@ class Reach:
             ledger.guards[Kind.OWNERS, id(value), key] = Guard(Kind.OWNERS, value, key, f"a {kind.__name__}")
         self._namespaces.values.append(value)
         ledger.pending += kind, *hidden.held_by(value)
-        if hasattr(kind, "_traced_parts"):  # one of ours, which watches these by itself
+        if has_member(kind, "_traced_parts"):  # one of ours, which watches these by itself
             ledger.pending += value._traced_parts()
         elif is_library(kind.__module__) and kind.__module__.startswith(_STATEFUL):
             ledger.pending.append(own)
-        elif hasattr(kind, "__getattr__"):  # as a module of PyTorch, it may keep its attributes in dicts
+        elif has_member(kind, "__getattr__"):  # as a module of PyTorch, it may keep its attributes in dicts
             ledger.pending += (each for each in own.values() if isinstance(each, dict) and each)
+        if "_forward_hooks" in own and (shared := sys.modules.get("torch.nn.modules.module")):
+            ledger.pending += shared._global_forward_hooks, shared._global_forward_pre_hooks
 
     def _cached_function(self, function: Any) -> None:
         """Its results count, and not what it read to make them: that may be a file, which it reads only once."""
@@ -196,13 +219,16 @@ class Reach:
 
     def _function(self, function: types.FunctionType) -> None:
         code = function.__code__
-        if is_library(function.__globals__.get("__name__")):  # it may be a wrapper of the caller's function
+        is_foreign = is_library(function.__globals__.get("__name__"))
+        if (is_foreign and not function.__closure__) or id(function) in self._followed:
+            return
+        if self._ran is not None and id(code) not in self._ran:
+            self.waiting.setdefault(id(code), []).append(function)
+            return
+        self._followed[id(function)] = function
+        if is_foreign:  # it may be a wrapper of the caller's function
             held = (Guard(Kind.CELL, cell, None, "").expected for cell in function.__closure__ or ())
             self.ledger.pending += (value for value in held if not _is_helper(value))
-            return
-        self._namespaces.values += [function] * bool(vars(function))
-        if self._ran is not None and is_installed(code) and id(code) not in self._ran:
-            self.waiting.setdefault(id(code), []).append(function)
             return
         is_guess = self._ran is None and is_installed(code)
         if is_guess and code.co_name in _SWEEPING:
@@ -219,8 +245,10 @@ class Reach:
         paths = self._with_imports(function, names, scope)
         # An installed package that tries only the attributes of modules is asking for their version.
         of_objects = any(x.attributes and type(scope.get(x.variable)) is not types.ModuleType for x in paths)
-        is_asking = is_installed(code) and not of_objects
-        self.words.add(names._replace(signs=names.signs - {Sign.PROBES}) if is_asking else names)
+        signs = names.signs - {Sign.PROBES} if is_installed(code) and not of_objects else names.signs
+        fragments = frozenset(each for each in names.fragments if not is_library_module(scope.get(each[0])))
+        self.words.add(names._replace(signs=signs, fragments=fragments))
+        self.ledger.pending += names.texts if names.fragments else ()
         owners = [scope.get(x.variable) for x in paths if "grad" in x.attributes]
         is_function = bool(owners) and all(type(each) is types.ModuleType for each in owners)  # as in cudnn_cy.grad
         self.words.of_tensors |= names.attributes & {"requires_grad", *["grad"] * (not is_function)}
@@ -270,6 +298,8 @@ class Reach:
             self._getters |= {id(member)} if packages.is_function(member) else set()
         elif not isinstance(member, type) or not names.callees.isdisjoint(path.attributes):
             self._used.append(member)
+            if type(member) in _METHODS and not is_library_module(owner := member.__self__):
+                self.ledger.pending.append(owner)  # as the generator of `random.random`
 
     def _library_member(self, value: Any, path: Iterable[str]) -> Any:
         """Where the path leaves a library's modules.

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
+import logging
 import pickle
 import random
 import re
 import sys
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,12 +22,14 @@ from cudnn_cy._tracing import cupy_access, nests
 from cudnn_cy._tracing.aliases import overlap
 from cudnn_cy._tracing.bytecode import Sign
 from cudnn_cy._tracing.guards import Guard, Guards, Kind
+from cudnn_cy._tracing.packages import code_of, is_installed
 from cudnn_cy._tracing.reach import Reach
 from cudnn_cy._tracing.runs import Runs
 from cudnn_cy._tracing.torch_origins import Origins, storage_of
 from cudnn_cy._tracing.trace import Trace, Traced
 
 ALWAYS_GUARDED = 1 << 20  # bytes of a NumPy array
+MANY_TRACES = 100  # for one cause, after which the logger warns
 _CHUNK = 1 << 15  # elements that a checksum copies at a time
 # Names in code that may take numbers out of an array.
 _HOST_READS = {"float", "int", "bool", "item", "tolist", "math", "range", "round", "sorted", "str"}
@@ -42,19 +47,33 @@ class _Before:
 
     def __init__(self, name: str, roots: Sequence[object], stack: contextlib.ExitStack) -> None:
         self.name, self.stack, self.runs = name, stack, Runs(self._start)
+        if code := code_of(roots[0]):  # which is sure to run
+            self.runs.codes[id(code)] = code
         self.reach = Reach(roots, self.runs.codes)
         self.states: dict[int, object] = {}  # of the random generators, by their ids
+        self.foreign: set[int] = set()  # the ids of those that an installed package has led to
         self.contents: dict[int, Guard] = {}  # of the writable NumPy arrays
         self.readable: list[Any] = []  # the arrays that it could compute from unseen
         self.packages: set[str] = set()  # of those
         self._count = 0
         self._note()
-        if self.reach.waiting:  # the hook nearly doubles the time of tracing
+        if self.reach.waiting or self.reach.changing(None, False):  # the hook nearly doubles the time of tracing
             stack.enter_context(self.runs)
 
     def _start(self, code: int) -> None:
         if self.reach.follow(code):
+            known = set(self.states)
             self._note()
+            self.foreign |= self.states.keys() - known if is_installed(self.runs.codes[code]) else set()
+
+    @property
+    def ran(self) -> Container[int] | None:
+        """None if the hook was not needed, or was silent, as it is inside a debugger's own."""
+        return self.runs.codes if len(self.runs.codes) > 1 else None
+
+    def drawn(self) -> set[int]:
+        """The ids of the generators that have advanced."""
+        return {key for key, state in _random_states(self.reach).items() if state != self.states[key]}
 
     def _note(self) -> None:
         new, self._count = self.reach.arrays[self._count :], len(self.reach.arrays)
@@ -81,7 +100,7 @@ def watching(trace: Trace, roots: Sequence[object]) -> Iterator[None]:
     own += (x for x in new if id(x) in after.objects and id(x) not in after.memoized and _is_host_readable(x))
     made = [x for x in own if not any(overlap(x, other) for other in readable)]
     makes_constants = not trace.snapshotted <= before.objects.keys()
-    if start.states != _random_states(before) and (made or not makes_constants):
+    if start.drawn() - start.foreign and (made or not makes_constants):
         raise ValueError(f"{trace.name}: it draws a random number on the host, which would never change. {_REMEDY}")
     stale = [x for x in made if _may_be_stale(x, after.words.names, readable)]
     stale += (x for x in temporaries if _library(x) == "torch" and origins.is_unseen(x))
@@ -93,7 +112,9 @@ def watching(trace: Trace, roots: Sequence[object]) -> Iterator[None]:
     # An operand may change at every call, and a large array is slow to read. They need a sign of work on the host.
     computes = bool(made or origins.has_numpy or trace.has_numpy_scalars or _HOST_READS & (after.words.names))
     computes |= Sign.DECIDES in after.words.signs
-    guards = after.ledger.read_guards() + _of_torch(trace, after) + origins.guards()
+    guards = after.ledger.read_guards() + _of_torch(trace, after)
+    if origins.is_fixed or "torch" in after.libraries:
+        guards.append(Guard(Kind.RESULT, sys.modules["torch"].get_default_dtype, None, "PyTorch's default dtype"))
     if any(_library(x) == "jax" for x in new):
         guards.append(Guard(Kind.ATTRIBUTE, sys.modules["jax"].config, "jax_enable_x64", "JAX's default dtypes"))
     arrays = [x for x in after.arrays if isinstance(x, np.ndarray) and id(x) not in trace.snapshotted]
@@ -101,12 +122,19 @@ def watching(trace: Trace, roots: Sequence[object]) -> Iterator[None]:
     _written.update(written)
     if cause := "a NumPy array, which it writes," if written else _single_use(start, after, makes_constants):
         guards = [Guard(Kind.RESULT, object, None, cause)]  # no new object is the former one
+        if next(_repeats(trace.name, cause)) == MANY_TRACES:
+            logging.getLogger("cudnn_cy").warning("%s is traced at every call: %s may differ", trace.name, cause)
     computes |= any(id(x) in _written for x in arrays)
     for x in arrays:
         if computes or _may_give_index(x, after) or (x.nbytes <= ALWAYS_GUARDED and id(x) not in lifted):
             guards.append(contents.get(id(x)) or guard_of(x))
     if guards:
         trace.conditions.append(Guards(trace.name, guards))
+
+
+@functools.lru_cache(maxsize=256)
+def _repeats(name: str, cause: str) -> Iterator[int]:
+    return itertools.count(1)
 
 
 def guard_of(array: Any) -> Guard:
@@ -163,8 +191,12 @@ def _single_use(before: _Before, after: Reach, makes_constants: bool) -> str | N
     for guard in before.reach.ledger.read_guards():
         if not guard.holds() and not (_is_scratch(guard.expected) and _is_scratch(guard.read())):
             return f"{guard.label}, which it writes,"
-    if after.waiting and not before.runs.codes:  # it is new, or a debugger's own hook is running
-        return "what an installed package may have read"
+    if after.waiting and before.ran is None:
+        return "what a function may have read unseen"
+    if before.foreign and before.drawn() and not makes_constants:
+        return "a random number that a package draws"
+    if "__subclasses__" in after.words.attributes:
+        return "the subclasses of a class"
     names, packages = after.words.names, before.packages
     if after.has_iterator or after.words.globals & {"open", "input"}:
         return "a file or an iterator"
@@ -174,7 +206,7 @@ def _single_use(before: _Before, after: Reach, makes_constants: bool) -> str | N
         return "a CuPy array, which a kernel of CuPy's may write,"
     if packages - {"numpy", "cupy"} and (Sign.DECIDES in after.words.signs or names & {*_HOST_READS, "copy_to_host"}):
         return "an array that it may read on the host"
-    return after.changing(makes_constants)
+    return after.changing(before.ran, makes_constants)
 
 
 def _is_scratch(value: object) -> bool:
@@ -212,11 +244,7 @@ def _temporaries(trace: Trace, reach: Reach) -> list[Any]:
 
 
 def _random_states(reach: Reach) -> dict[int, object]:
-    found = [
-        *reach.objects.values(),
-        *[random] * ("random" in reach.libraries),
-        *[np.random] * ("random" in reach.words.attributes),
-    ]
+    found = [*reach.objects.values(), *[np.random] * ("random" in reach.words.attributes)]
     states: dict[int, object] = {id(x): repr(x.bit_generator.state) for x in found if type(x) is np.random.Generator}
     states |= {id(x): x.getstate() for x in found if type(x) is random.Random or x is random}
     legacy = [x for x in found if type(x) is np.random.RandomState or x is np.random]

@@ -13,7 +13,6 @@ import numpy as np
 
 from cudnn_cy._core import inspection
 from cudnn_cy._tracing import nests
-from cudnn_cy._tracing.guards import Guard, Kind
 from cudnn_cy._tracing.trace import Traced
 
 _RANDOM = re.compile(
@@ -45,11 +44,6 @@ class Origins:
         storage = storage_of(tensor)
         is_known = not storage or storage in self.is_fixed or storage in self._aliased or tensor._base is not None
         return not is_known and bool(tensor.untyped_storage().resizable())  # another library's memory is not
-
-    def guards(self) -> list[Guard]:
-        if not self.is_fixed:
-            return []
-        return [Guard(Kind.RESULT, sys.modules["torch"].get_default_dtype, None, "PyTorch's default dtype")]
 
     def _run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         tensor, name = sys.modules["torch"].Tensor, getattr(function, "__name__", "").partition(".")[0]

@@ -15,6 +15,8 @@ _OPERATORS = "add sub mul truediv floordiv mod divmod pow matmul and or xor lshi
 PROTOCOLS = {f"__{name}__" for name in _PROTOCOLS.split()}
 PROTOCOLS |= {f"__{side}{name}__" for name in _OPERATORS.split() for side in ("", "r", "i")}
 TO_TEXT = {"__str__", "__repr__", "__format__"}  # these tend to read all of an object, so they need a sign of use
+_PARTS = ("children", "modules", "parameters", "buffers")
+_LISTINGS = {"state_dict", *_PARTS, *(f"named_{kind}" for kind in _PARTS)}
 _IMPLICIT = PROTOCOLS | {"forward", "_forward_hooks", "_forward_pre_hooks"}
 
 
@@ -37,7 +39,7 @@ class Vocabulary:
         self.attributes |= names.attributes
         self.reads |= names.reads
         self.globals |= names.globals
-        self.fragments |= names.fragments
+        self.fragments |= {part for _, part in names.fragments}
         self.stores |= names.stores
         self.wholes |= names.wholes
         self.callees |= names.callees
@@ -53,3 +55,8 @@ class Vocabulary:
     def probes(self) -> bool:
         """Whether the code may ask for an attribute that is not there yet."""
         return bool(self.fragments) or Sign.PROBES in self.signs
+
+    @property
+    def lists_parts(self) -> bool:
+        """Whether the code may go through all that a module of PyTorch has registered."""
+        return self.probes or not self.attributes.isdisjoint(_LISTINGS)

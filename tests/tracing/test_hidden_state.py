@@ -26,6 +26,7 @@ import sys
 import threading
 import time
 import types
+import unittest.mock
 import warnings
 import weakref
 
@@ -34,6 +35,7 @@ import pytest
 from support.traces import X, counted
 
 import cudnn_cy as dnn
+from cudnn_cy._tracing.staleness import MANY_TRACES
 
 PACKAGE = """
 import time
@@ -122,8 +124,8 @@ def test_a_package_s_writes_and_arrays_are_seen(package):
     assert [counting(), counting(), writing(), writing()] == [1, 2, 1, 2]
     reading = counted(lambda x: x * config.table())
     assert [reading(), reading(), package.TABLE.fill(7), reading()] == [1, 1, None, 2]
-    with pytest.raises(ValueError, match="draws a random number"):
-        counted(lambda x: x * config.draw())()
+    drawing = counted(lambda x: x * config.draw())
+    assert [drawing(), drawing()] == [1, 2]
 
 
 def test_a_profiler_keeps_running(package):
@@ -176,6 +178,9 @@ UNGUARDED = {
     "a context of decimal": holding(list, lambda _: decimal.getcontext().prec),
     "the locale": holding(list, lambda _: len(locale.localeconv())),
     "a pickled copy": holding(lambda: argparse.Namespace(a=2), lambda a: len(pickle.dumps(a))),
+    "equal namespaces": holding(lambda: argparse.Namespace(a=2), lambda a: a == argparse.Namespace(a=2)),
+    "a registry of subclasses": holding(lambda: Scaled, lambda kind: len(kind.__subclasses__())),
+    "a mock": holding(lambda: unittest.mock.MagicMock(scale=2), lambda mock: mock.scale),
     "the load": holding(list, lambda _: os.getloadavg()[0]),
     "NumPy's options": holding(list, lambda _: np.get_printoptions()["precision"]),
     "a polynomial": holding(lambda: np.poly1d([1, 2]), lambda p: float(p(1))),
@@ -257,6 +262,22 @@ def test_a_library_s_state_is_guarded(name, monkeypatch):
     holder = make()
     call = counted(lambda x: x * read(holder))
     assert [call(), call(), write(holder), call(), call()] == [1, 1, None, 2, 2]
+
+
+def test_the_logger_warns_once_of_a_trace_at_every_call(caplog):
+    call = counted(lambda x: x * time.process_time_ns())
+    assert [call() for _ in range(2 * MANY_TRACES)][-1] == 2 * MANY_TRACES
+    assert caplog.messages == ["<lambda> is traced at every call: time.process_time_ns may differ"]
+
+
+def test_a_function_that_does_not_run_changes_nothing():
+    def function(x):
+        if x.ndim > 1:
+            subprocess.run("true", check=True)
+        return x + 1
+
+    call = counted(function)
+    assert [call(), call()] == [1, 1]
 
 
 def test_what_answers_from_its_arguments_or_only_reports_traces_once():
