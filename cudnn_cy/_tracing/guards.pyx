@@ -5,6 +5,7 @@ from cpython.dict cimport PyDict_GetItemWithError
 from cpython.object cimport PyObject, PyObject_GenericGetAttr
 
 import logging
+import weakref
 
 cdef extern from "Python.h":
     PyObject* PyCell_GET(object cell)
@@ -45,9 +46,12 @@ cdef class Guard:
     cdef readonly Kind kind
     cdef readonly object holder, key, expected
     cdef readonly str label
+    cdef bint is_weak
 
     def __init__(self, Kind kind, holder, key, str label):
         self.kind, self.holder, self.key, self.label = kind, holder, key, label
+        if kind == OWNERS and type(holder).__weakrefoffset__:  # a trace for an argument goes when that dies
+            self.holder, self.is_weak = weakref.ref(holder), True
         self.expected = self.read()
 
     cpdef object read(self):
@@ -61,7 +65,8 @@ cdef class Guard:
         elif self.kind == ATTRIBUTE:
             return getattr(self.holder, self.key, missing)
         elif self.kind == OWNERS:
-            return type(self.holder), self.key and PyObject_GenericGetAttr(self.holder, self.key)
+            holder = self.holder() if self.is_weak else self.holder
+            return type(holder), self.key and holder is not None and PyObject_GenericGetAttr(holder, self.key)
         else:
             return len(self.holder) if self.kind == LENGTH else self.holder()
         return missing if found == NULL else <object>found

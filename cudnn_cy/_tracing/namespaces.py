@@ -88,7 +88,8 @@ class Namespaces:
         is_local = isinstance(value, threading.local)
         if issubclass(kind, _RECORDS) and "__repr__" in words.attributes:
             ledger.pending.append(own)
-        if has_member(kind, "__getattr__") and (words.lists_parts or has_member(kind, "__len__")):
+        has_tables = has_member(kind, "__getattr__") and not has_member(kind, "_traced_parts")
+        if has_tables and (words.lists_parts or has_member(kind, "__len__")):  # an empty one may be filled
             ledger.pending += (each for name, each in own.items() if isinstance(each, dict) and "hook" not in name)
         has_in = issubclass(kind, argparse.Namespace)  # as in `"rate" in args`
         if own is not NO_ATTRIBUTES and (words.probes or has_in):

@@ -17,14 +17,14 @@ cdef extern from "Python.h":
 
 @cython.final
 cdef class Runs:
-    """Within `with`, it calls `on_start` with the id of each code object before that first runs."""
+    """Within `with`, it adds each code object to `codes` by its id, and gives that to `on_start` before it runs."""
 
-    cdef readonly dict codes  # by id
+    cdef dict codes
     cdef object on_start, former_argument
     cdef Py_tracefunc former
 
-    def __init__(self, on_start):
-        self.on_start, self.codes = on_start, {}
+    def __init__(self, dict codes, on_start):
+        self.codes, self.on_start = codes, on_start
 
     def __enter__(self):
         cdef PyThreadState* state = PyThreadState_Get()

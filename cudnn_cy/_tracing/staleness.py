@@ -10,6 +10,7 @@ import pickle
 import random
 import re
 import sys
+import types
 import weakref
 from collections.abc import Container, Iterator, Sequence
 from typing import Any
@@ -46,10 +47,11 @@ class _Before:
     """What a function can reach, each thing as it was before the code that names it ran."""
 
     def __init__(self, name: str, roots: Sequence[object], stack: contextlib.ExitStack) -> None:
-        self.name, self.stack, self.runs = name, stack, Runs(self._start)
+        self.name, self.stack = name, stack
+        self.codes: dict[int, types.CodeType] = {}  # those that have run, by their ids
         if code := code_of(roots[0]):  # which is sure to run
-            self.runs.codes[id(code)] = code
-        self.reach = Reach(roots, self.runs.codes)
+            self.codes[id(code)] = code
+        self.reach = Reach(roots, self.codes)
         self.states: dict[int, object] = {}  # of the random generators, by their ids
         self.foreign: set[int] = set()  # the ids of those that an installed package has led to
         self.contents: dict[int, Guard] = {}  # of the writable NumPy arrays
@@ -58,18 +60,18 @@ class _Before:
         self._count = 0
         self._note()
         if self.reach.waiting or self.reach.changing(None, False):  # the hook nearly doubles the time of tracing
-            stack.enter_context(self.runs)
+            stack.enter_context(Runs(self.codes, self._start))
 
     def _start(self, code: int) -> None:
         if self.reach.follow(code):
             known = set(self.states)
             self._note()
-            self.foreign |= self.states.keys() - known if is_installed(self.runs.codes[code]) else set()
+            self.foreign |= self.states.keys() - known if is_installed(self.codes[code]) else set()
 
     @property
     def ran(self) -> Container[int] | None:
         """None if the hook was not needed, or was silent, as it is inside a debugger's own."""
-        return self.runs.codes if len(self.runs.codes) > 1 else None
+        return self.codes if len(self.codes) > 1 else None
 
     def drawn(self) -> set[int]:
         """The ids of the generators that have advanced."""
@@ -92,7 +94,7 @@ def watching(trace: Trace, roots: Sequence[object]) -> Iterator[None]:
         start, origins = _Before(trace.name, roots, stack), Origins(trace.name)
         with origins.tracking():
             yield
-    before, after, contents = start.reach, Reach(roots, start.runs.codes), start.contents
+    before, after, contents = start.reach, Reach(roots, start.codes), start.contents
     lifted, readable = {id(x) for x in trace.closed_arrays}, start.readable + origins.lent
     temporaries = _temporaries(trace, after)
     own = [x for x in temporaries if _library(x) not in ("torch", "jax")]

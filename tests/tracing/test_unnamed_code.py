@@ -1,12 +1,15 @@
 """Guards follow the code and the attributes that a function reaches without naming them, and no others."""
 
+import contextlib
 import dataclasses
 import functools
+import gc
 import types
+import weakref
 
 import numpy.random as draws
 import pytest
-from support.traces import counted
+from support.traces import X, counted
 
 import cudnn_cy as dnn
 
@@ -131,3 +134,26 @@ def test_pytorch_s_names_in_annotations_and_other_branches_trace_once():
 
     call = counted(function)
     assert [call(), call()] == [1, 1]
+
+
+def test_our_layers_own_tables_are_left_out():
+    net = dnn.Pipeline(dnn.layers.ReLU(), dnn.layers.Dropout())
+    call = counted(lambda x: net(x) * hasattr(net, "scale"))
+    assert [call(), call()] == [1, 1]
+
+
+def test_guards_keep_no_argument_alive():
+    class Model:
+        @dnn.fuse
+        def forward(self, x):
+            return x * self.weight
+
+    model, net = Model(), dnn.Pipeline(dnn.layers.ReLU())
+    model.weight = X.copy()
+    for function in (model.forward, net, net.vjp):
+        with contextlib.suppress(dnn.NoDeviceError):
+            function(X)
+    references = list(map(weakref.ref, (model, model.weight, net)))
+    del model, net, function
+    gc.collect()
+    assert [reference() for reference in references] == [None] * 3
