@@ -12,7 +12,7 @@ from typing import Any
 from cudnn_cy._tracing import hidden
 from cudnn_cy._tracing.guards import Kind
 from cudnn_cy._tracing.ledger import Ledger
-from cudnn_cy._tracing.packages import NO_ATTRIBUTES, code_of, dict_of, has_member, is_array, is_installed, is_library
+from cudnn_cy._tracing.packages import NO_ATTRIBUTES, code_of, dict_of, has_member, is_array, is_library
 from cudnn_cy._tracing.vocabulary import Vocabulary
 
 _RECORDS = (argparse.Namespace, types.SimpleNamespace)  # whose text shows every attribute
@@ -22,12 +22,17 @@ def _is_slot(member: object) -> bool:
     return isinstance(member, types.MemberDescriptorType)
 
 
-class Namespaces:
-    """With `may_wait`, a function leads nowhere until it runs."""
+def _is_foreign_code(value: Any) -> bool:
+    """A module, a class or a descriptor, other than a function."""
+    if code_of(value) or has_member(kind := type(value), "_traced_parts"):
+        return False
+    return issubclass(kind, types.ModuleType | type) or (has_member(kind, "__get__") and not _is_slot(value))
 
-    def __init__(self, words: Vocabulary, ledger: Ledger, may_wait: bool) -> None:
+
+class Namespaces:
+    def __init__(self, words: Vocabulary, ledger: Ledger) -> None:
         self.values: list[Any] = []
-        self._words, self._ledger, self._may_wait = words, ledger, may_wait
+        self._words, self._ledger = words, ledger
         self._searched: dict[int, set[str]] = {}  # by the id of a value, the names that it has
         self._searched_for: list[set[str]] = [set(), set(), set()]
         self._ways: tuple[int, ...] = ()  # in which the code reaches attributes without naming them
@@ -45,20 +50,12 @@ class Namespaces:
             if id(value) not in self._searched or not fresh.isdisjoint(self._searched[id(value)]):
                 self._searched[id(value)] = self._members(value) if isinstance(value, type) else self._attributes(value)
 
-    def _is_foreign_code(self, value: Any) -> bool:
-        """A module, a class or a descriptor, unless that is a function of the caller's own or one that waits."""
-        if code := code_of(value):
-            return is_installed(code) and not self._may_wait
-        if has_member(kind := type(value), "_traced_parts"):
-            return False
-        return issubclass(kind, types.ModuleType | type) or (has_member(kind, "__get__") and not _is_slot(value))
-
     def _named(self, members: Mapping[Any, Any]) -> list[str]:
         """A name that the code computes freely may not lead into a package, or all of that would be reached."""
         found, words = [], self._words
         for name, member in list(members.items()):
             if words.fragments and isinstance(name, str) and not name.startswith("__"):
-                parts = words.fragments - {""} if self._is_foreign_code(member) else words.fragments
+                parts = words.fragments - {""} if _is_foreign_code(member) else words.fragments
                 if name in words.texts or any(part in name for part in parts):
                     words.reads.add(name)
                     found.append(name)

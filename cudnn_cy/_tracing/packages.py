@@ -43,6 +43,13 @@ def is_installed(code: types.CodeType) -> bool:
     return "site-packages" in code.co_filename or "dist-packages" in code.co_filename
 
 
+def is_callers(function: types.FunctionType) -> bool:
+    """Whether it is not installed, or is of a module that imports cudnn_cy."""
+    if not is_installed(function.__code__):
+        return True
+    return any(library_of(value) == "cudnn_cy" for value in list(function.__globals__.values()))
+
+
 def has_member(kind: type, name: str) -> bool:
     """Unlike `hasattr`, it runs no descriptor."""
     return any(name in vars(base) for base in kind.__mro__)

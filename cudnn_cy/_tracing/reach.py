@@ -38,18 +38,16 @@ from cudnn_cy._tracing.packages import (
     library_of,
 )
 from cudnn_cy._tracing.signature import Symbol
-from cudnn_cy._tracing.vocabulary import PROTOCOLS, TO_TEXT, Vocabulary
+from cudnn_cy._tracing.vocabulary import TO_TEXT, Vocabulary
 
 _ATOMS = (int, float, complex, str, bytes, type(None), np.generic, np.dtype, Symbol)
-# With no run to go by, these methods of an installed package lead only to what they read of their object.
-_PROTOCOL_METHODS = PROTOCOLS - {"__call__"} | {"__enter__", "__setattr__", "__set__", "__setitem__"}
-_SWEEPING = TO_TEXT | {"__hash__", "__array__", "__exit__"}  # and these nowhere, since even that leads to all the rest
 _METHODS = (types.MethodType, types.BuiltinMethodType)
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 _LOOKUPS = {"modules", "import_module", "__import__", "getLogger"}  # which find an object by its name
 _WITHOUT_SETTINGS = {"builtins", "math", "numpy", "cudnn_cy", "logging"}
 # The methods of these modules' objects answer from their attributes.
 _STATEFUL = ("torch.optim.lr_scheduler", "torch.amp", "configparser", "string", "textwrap", "json", "contextlib")
+has_run: weakref.WeakValueDictionary[int, types.CodeType] = weakref.WeakValueDictionary()  # in any trace, by id
 
 
 def _is_atom(kind: type) -> bool:
@@ -73,7 +71,8 @@ def _absolute(module: str, scope: Mapping[str, Any]) -> str:
 class Reach:
     """The ledger's guards hold while nothing that can be read from `roots` has changed. `objects` are all those, by id.
 
-    `ran` has the ids of the code that has run. Without it, every function that is named is followed.
+    `ran` has the ids of the code that has run. Without it, a named function is followed if it has run in any
+    trace, or is of the caller's own code.
     """
 
     def __init__(self, roots: Iterable[object], ran: Container[int] | None = None) -> None:
@@ -87,7 +86,7 @@ class Reach:
         self.called: set[str] = set()  # the own names of their functions and classes
         self.has_iterator = False  # whose position is hidden
         self.has_cupy_kernel = False
-        self._ran, self._namespaces = ran, Namespaces(self.words, self.ledger, ran is not None)
+        self._ran, self._namespaces = ran, Namespaces(self.words, self.ledger)
         self._followed: dict[int, types.FunctionType] = {}  # by id
         self._lookups: set[str] = set()
         self._used: list[Any] = []  # the classes that it constructs, and the members of libraries that it names
@@ -185,10 +184,10 @@ class Reach:
 
     def _methods(self, kind: type) -> None:
         """Any of them may run without being named: a constructor, or one that a library calls."""
-        if self._ran is not None and not is_library(kind.__module__):
+        if not is_library(kind.__module__):
             for name, member in list(vars(kind).items()):
                 if name not in TO_TEXT and (function := packages.function_of(member)):
-                    self._function(function)
+                    self._function(function, is_named=False)
 
     def _instance(self, value: Any) -> None:
         kind, ledger, own = type(value), self.ledger, dict_of(value)
@@ -217,30 +216,27 @@ class Reach:
             self.ledger.pending += results
             self.memoized.update(map(id, nests.leaves(results)))
 
-    def _function(self, function: types.FunctionType) -> None:
+    def _function(self, function: types.FunctionType, is_named: bool = True) -> None:
         code = function.__code__
         is_foreign = is_library(function.__globals__.get("__name__"))
         if (is_foreign and not function.__closure__) or id(function) in self._followed:
             return
-        if self._ran is not None and id(code) not in self._ran:
+        is_expected = self._ran is None and is_named and (is_foreign or packages.is_callers(function))
+        if not is_expected and id(code) not in (has_run if self._ran is None else self._ran):
             self.waiting.setdefault(id(code), []).append(function)
             return
         self._followed[id(function)] = function
+        if self._ran is not None:
+            has_run[id(code)] = code
         if is_foreign:  # it may be a wrapper of the caller's function
             held = (Guard(Kind.CELL, cell, None, "").expected for cell in function.__closure__ or ())
             self.ledger.pending += (value for value in held if not _is_helper(value))
             return
-        is_guess = self._ran is None and is_installed(code)
-        if is_guess and code.co_name in _SWEEPING:
-            return
         names = names_in(code)
-        if is_guess and code.co_name in _PROTOCOL_METHODS:
-            names = names._replace(globals=frozenset(), imports=frozenset(), callees=frozenset())
-        if not is_guess:
-            self.words.attributes |= TO_TEXT if Sign.FORMATS in names.signs else set()
-            if lookups := _LOOKUPS & (names.attributes | names.globals):
-                self._lookups |= lookups
-                self.ledger.pending += names.texts
+        self.words.attributes |= TO_TEXT if Sign.FORMATS in names.signs else set()
+        if lookups := _LOOKUPS & (names.attributes | names.globals):
+            self._lookups |= lookups
+            self.ledger.pending += names.texts
         scope = self._variables(function, names)
         paths = self._with_imports(function, names, scope)
         # An installed package that tries only the attributes of modules is asking for their version.

@@ -11,13 +11,12 @@ _PROTOCOLS = (
     "bool int float complex index array round floor ceil trunc eq ne lt le gt ge neg pos abs invert instancecheck"
 )
 _OPERATORS = "add sub mul truediv floordiv mod divmod pow matmul and or xor lshift rshift"
-# The methods that run without being named.
-PROTOCOLS = {f"__{name}__" for name in _PROTOCOLS.split()}
-PROTOCOLS |= {f"__{side}{name}__" for name in _OPERATORS.split() for side in ("", "r", "i")}
+_IMPLICIT = {"forward", "_forward_hooks", "_forward_pre_hooks"}  # what runs without being named
+_IMPLICIT |= {f"__{name}__" for name in _PROTOCOLS.split()}
+_IMPLICIT |= {f"__{side}{name}__" for name in _OPERATORS.split() for side in ("", "r", "i")}
 TO_TEXT = {"__str__", "__repr__", "__format__"}  # these tend to read all of an object, so they need a sign of use
 _PARTS = ("children", "modules", "parameters", "buffers")
 _LISTINGS = {"state_dict", *_PARTS, *(f"named_{kind}" for kind in _PARTS)}
-_IMPLICIT = PROTOCOLS | {"forward", "_forward_hooks", "_forward_pre_hooks"}
 
 
 class Vocabulary:

@@ -17,7 +17,7 @@ from torch._dynamo.variables import NumpyNdarrayVariable, UserDefinedObjectVaria
 from cudnn_cy._core import stand_ins
 from cudnn_cy._tracing import dynamo, nests
 from cudnn_cy._tracing.guards import Guards, Reading
-from cudnn_cy._tracing.reach import Reach
+from cudnn_cy._tracing.reach import Reach, has_run
 from cudnn_cy._tracing.recording import Recording
 from cudnn_cy._tracing.signature import SETTINGS
 from cudnn_cy._tracing.staleness import guard_of
@@ -38,6 +38,7 @@ class _View:
         guards = reach.ledger.read_guards()
         self.function, self.token = function, f"{function()._name} {next(_serials)}"
         self.conditions: list[Callable[[], bool]] = [Guards(self.token, guards)]
+        self.waiting = set(reach.waiting)  # the ids of the code that it has not followed
         self.form: tuple[Any, ...] = ()  # of the last results
         self.arrays = list(filter(_is_shared, reach.arrays))
         self.tensors = list(map(as_tensor, self.arrays))
@@ -156,7 +157,12 @@ def _form(nest: Any, tensors: list[Any]) -> tuple[Any, ...]:
 
 
 def _last_form(token: str) -> Any:
-    return _view_of(token).form
+    """If the trace has run code that the view did not follow, Dynamo starts again with a view that does."""
+    view = _view_of(token)
+    if any(code in has_run for code in view.waiting):
+        view.conditions.append(lambda: False)
+        raise torch._dynamo.exc.RestartAnalysis(restart_reason="a fused function reaches more than was known")
+    return view.form
 
 
 def _rebuilt(form: Any, tensors: Any) -> Any:
