@@ -44,7 +44,8 @@ cdef bint is_same(object now, object then) except -1:
 @cython.final
 cdef class Guard:
     cdef readonly Kind kind
-    cdef readonly object holder, key, expected
+    cdef readonly object holder, key
+    cdef public object expected
     cdef readonly str label
     cdef bint is_weak
 

@@ -6,11 +6,11 @@ import array
 import collections
 import functools
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 from cudnn_cy._tracing.bytecode import COLLECTORS
-from cudnn_cy._tracing.guards import Guard, Kind
+from cudnn_cy._tracing.guards import MISSING, Guard, Kind
 from cudnn_cy._tracing.packages import is_library, is_library_module
 from cudnn_cy._tracing.vocabulary import Vocabulary
 
@@ -33,11 +33,19 @@ class Ledger:
         self._words = words
         self._name_of: dict[_Key, str] = {}
         self._dicts: list[tuple[str, dict[Any, Any]]] = []  # by name, those of which only some keys are guarded
+        self._first: dict[int, dict[Any, Any]] = {}  # by the id of a holder, what it had when it was reached
+
+    def remember(self, holder: Any, members: Mapping[Any, Any]) -> None:
+        """The run may change a member before the code that names it starts. Its guard then expects what is here."""
+        if id(holder) not in self._first:
+            self._first[id(holder)] = dict(members)
 
     def guard(self, kind: Kind, holder: Any, key: Any, label: str, name: str | None = None) -> None:
         """`name` is what the code calls the value."""
         if (kind, id(holder), key) not in self.guards:
             found = self.guards[kind, id(holder), key] = Guard(kind, holder, key, label)
+            if (first := self._first.get(id(holder))) is not None and (kind is not Kind.ATTRIBUTE or key in first):
+                found.expected = len(first) if kind is Kind.LENGTH else first.get(key, MISSING)
             if name:
                 self._name_of[kind, id(holder), key] = name
             if name and type(found.expected) is dict:
@@ -106,11 +114,10 @@ class Ledger:
         holders: dict[int, list[_Key]] = {}
         for key, guard in self.guards.items():
             holders.setdefault(id(guard.expected), []).append(key)
+        return [guard for key, guard in self.guards.items() if self._is_read(key, holders)]
 
-        def is_read(key: _Key, below: frozenset[_Key] = frozenset()) -> bool:
-            if key in self._name_of:
-                return self._name_of[key] in self._words.reads or not _is_tally(self.guards[key].expected)
-            above = [each for each in holders.get(key[1], ()) if each not in below]
-            return not above or len(below) > 4 or any(is_read(each, below | {key}) for each in above)
-
-        return [guard for key, guard in self.guards.items() if is_read(key)]
+    def _is_read(self, key: _Key, holders: dict[int, list[_Key]], below: frozenset[_Key] = frozenset()) -> bool:
+        if key in self._name_of:
+            return self._name_of[key] in self._words.reads or not _is_tally(self.guards[key].expected)
+        above = [each for each in holders.get(key[1], ()) if each not in below]
+        return not above or len(below) > 4 or any(self._is_read(each, holders, below | {key}) for each in above)

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from cudnn_cy._tracing import hidden
-from cudnn_cy._tracing.guards import Kind
+from cudnn_cy._tracing.guards import MISSING, Kind
 from cudnn_cy._tracing.ledger import Ledger
 from cudnn_cy._tracing.packages import NO_ATTRIBUTES, code_of, dict_of, has_member, is_array, is_library
 from cudnn_cy._tracing.vocabulary import Vocabulary
@@ -65,6 +65,7 @@ class Namespaces:
     def _members(self, kind: type) -> set[str]:
         """What a class inherits is guarded as absent, since the class may come to override it."""
         own, words, ledger = hidden.viewed(vars(kind)), self._words, self._ledger
+        ledger.remember(own, own)
         if words.probes:
             ledger.guard(Kind.LENGTH, own, None, f"the attributes of {kind.__name__}")
         inherited = {name for base in kind.__mro__[1:-1] for name in vars(base)}
@@ -83,6 +84,9 @@ class Namespaces:
         own, classes = dict_of(value), [each for each in kind.__mro__ if not is_library(each.__module__)]
         inherited = {name: found for each in reversed(classes) for name, found in vars(each).items()}
         is_local = isinstance(value, threading.local)
+        ledger.remember(own, own)
+        if slots := [*filter(lambda name: _is_slot(inherited[name]), inherited), *(vars(value) if is_local else ())]:
+            ledger.remember(value, {name: getattr(value, name, MISSING) for name in slots})
         if issubclass(kind, _RECORDS) and "__repr__" in words.attributes:
             ledger.pending.append(own)
         has_tables = has_member(kind, "__getattr__") and not has_member(kind, "_traced_parts")

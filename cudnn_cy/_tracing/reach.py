@@ -88,6 +88,7 @@ class Reach:
         self.has_cupy_kernel = False
         self._ran, self._namespaces = ran, Namespaces(self.words, self.ledger)
         self._followed: dict[int, types.FunctionType] = {}  # by id
+        self._has_begun = False  # the run, which may have changed a setting for a while
         self._lookups: set[str] = set()
         self._used: list[Any] = []  # the classes that it constructs, and the members of libraries that it names
         self._getters: set[int] = set()  # the ids of those whose answers are guarded
@@ -96,8 +97,9 @@ class Reach:
 
     def follow(self, code: int) -> bool:
         """For the id of code that is about to run. Whether that adds to what is reached."""
+        self._has_begun = True
         for function in (functions := self.waiting.pop(code, [])):
-            self._function(function)
+            self._enter(function)
         if functions:
             self._close()
         return bool(functions)
@@ -219,16 +221,21 @@ class Reach:
     def _function(self, function: types.FunctionType, is_named: bool = True) -> None:
         code = function.__code__
         is_foreign = is_library(function.__globals__.get("__name__"))
-        if (is_foreign and not function.__closure__) or id(function) in self._followed:
+        if is_foreign and not function.__closure__:
             return
         is_expected = self._ran is None and is_named and (is_foreign or packages.is_callers(function))
-        if not is_expected and id(code) not in (has_run if self._ran is None else self._ran):
+        if is_expected or id(code) in (has_run if self._ran is None else self._ran):
+            self._enter(function)
+        else:
             self.waiting.setdefault(id(code), []).append(function)
+
+    def _enter(self, function: types.FunctionType) -> None:
+        if id(function) in self._followed:
             return
-        self._followed[id(function)] = function
+        code, self._followed[id(function)] = function.__code__, function
         if self._ran is not None:
             has_run[id(code)] = code
-        if is_foreign:  # it may be a wrapper of the caller's function
+        if is_library(function.__globals__.get("__name__")):  # it may be a wrapper of the caller's function
             held = (Guard(Kind.CELL, cell, None, "").expected for cell in function.__closure__ or ())
             self.ledger.pending += (value for value in held if not _is_helper(value))
             return
@@ -257,6 +264,7 @@ class Reach:
         if not is_installed(code):  # a notebook's autoreload replaces these in place
             for name in ("__code__", *["__defaults__"] * bool(function.__defaults__)):
                 ledger.guard(Kind.ATTRIBUTE, function, name, f"the function {code.co_name}")
+        ledger.remember(function.__globals__, function.__globals__)
         ledger.pending += function.__defaults__, function.__kwdefaults__
         for name in names.globals:
             scope[name] = ledger.variable(Kind.ITEM, function.__globals__, name, name, name)
@@ -288,7 +296,8 @@ class Reach:
         self.has_cupy_kernel |= library == "cupy" and outside.is_cupy_kernel(root, path.attributes)
         member, guards = self._library_member(root, path.attributes), self.ledger.guards
         key = Kind.RESULT, 0, (id(root), *path[1:])
-        if library not in _WITHOUT_SETTINGS and key not in guards and (read := outside.setting(root, *path[1:])):
+        is_new = library not in _WITHOUT_SETTINGS and key not in guards
+        if is_new and not self._has_begun and (read := outside.setting(root, *path[1:])):
             guards[key] = Guard(Kind.RESULT, read, None, ".".join((path.variable, *path.attributes)))
         if key in guards:
             self._getters |= {id(member)} if packages.is_function(member) else set()

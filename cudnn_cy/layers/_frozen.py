@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import copy
 import functools
+import re
 import types
 from typing import Any
 
 from cudnn_cy._tracing.reach import Reach
 from cudnn_cy.layers._stored import Stored
+
+_WRAPPER = re.compile(r"(<locals>\.[^.]+|__call__)$")
 
 
 def copy_of(root: Any) -> Any:
@@ -33,9 +36,20 @@ def copy_of(root: Any) -> Any:
     for layer in layers:
         own = vars(copies[id(layer)])
         own.update(mapped(own), training=False, _is_frozen=True)
-    if not Reach([copies[id(root)]]).objects.keys().isdisjoint(id(layer) for layer in layers):
+    if not _reached(copies[id(root)]).isdisjoint(id(layer) for layer in layers):
         raise ValueError(
             f"freeze: {type(root).__name__} reaches one of its layers through a closure, a global or another object, "
             "where the copy would still find the original. Use it through an attribute of the layer."
         )
     return copies[id(root)]
+
+
+def _reached(layer: object) -> set[int]:
+    """The ids of what it can read, also through a package's wrappers: its closures and callable objects."""
+    reach = Reach([layer])
+    while wrappers := [
+        key for key, (first, *_) in reach.waiting.items() if _WRAPPER.search(first.__code__.co_qualname)
+    ]:
+        for key in wrappers:
+            reach.follow(key)
+    return set(reach.objects)

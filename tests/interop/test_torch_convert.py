@@ -247,6 +247,16 @@ def test_so_is_that_of_a_helper_which_is_left_as_it_was(name):
     assert model.helpers["a"].inner.kept is STATES[name][0] or model.helpers["a"].inner.kept == [0, 0, 0]
 
 
+def test_a_helper_s_containers_may_be_cyclic_and_are_restored_in_place():
+    seen, tree = [], {}
+    tree["parent"] = tree
+    model = Delegating(0, lambda kept, x: seen.append(x) or 1)
+    vars(model.helpers["a"]).update(seen=seen, tree=tree)
+    with pytest.raises(dnn.NotSupportedError, match="seen"):
+        convert(model, randn(2, 3))
+    assert model.helpers["a"].seen is seen and not seen
+
+
 def test_a_helper_s_cache_is_no_state():
     model, x = Delegating(None, lambda kept, x: torch.arange(3.0).double() if kept is None else kept), randn(2, 3)
     assert_close(interpret(convert(model, x), x), model(x))

@@ -157,3 +157,63 @@ def test_guards_keep_no_argument_alive():
     del model, net, function
     gc.collect()
     assert [reference() for reference in references] == [None] * 3
+
+
+class Preparing:
+    def __init__(self, weight):
+        self.weight, self.scaled, self.is_on = weight, None, False
+
+    def prepare(self):
+        self.scaled = self.weight * 2
+
+    def apply(self, x):
+        return x * self.scaled * self.weight
+
+    def switched(self, x):
+        self.is_on = True
+        y = self.read(x)
+        self.is_on = False
+        return y
+
+    def read(self, x):
+        return x * self.is_on
+
+
+class Slotted:
+    __slots__ = ("is_on", "scaled", "weight")
+    __init__, prepare, apply, switched, read = (
+        vars(Preparing)[name] for name in ("__init__", "prepare", "apply", "switched", "read")
+    )
+
+
+@pytest.mark.parametrize("kind", [Preparing, Slotted])
+def test_a_write_before_its_reader_starts_is_seen(kind):
+    model = kind(X.copy())
+    call = counted(lambda x: [model.prepare(), model.apply(x)][1])
+    assert [call(), call()] == [1, 2]
+    call = counted(model.switched)
+    assert [call(), call()] == [1, 1]
+
+
+def test_so_is_one_of_pytorch_s():
+    torch = pytest.importorskip("torch")
+    model = Preparing(torch.ones(4))
+    with pytest.raises(ValueError, match="another library computes"):
+        counted(lambda x: [model.prepare(), model.apply(x)][1])()
+    call = counted(torch.no_grad()(lambda x: x * torch.is_grad_enabled()))
+    assert [call(), call()] == [1, 1]
+
+
+def test_freeze_finds_a_layer_inside_a_package_s_wrapper():
+    package = {}
+    exec(compile("def residual(f): return lambda x: x + f(x)", "/site-packages/wrappers.py", "exec"), package)
+
+    class Block(dnn.layers.Layer):
+        def forward(self, x):
+            return self.wrapped(x)
+
+    block = Block()
+    block.inner = dnn.layers.Dropout()
+    block.wrapped = package["residual"](block.inner)
+    with pytest.raises(ValueError, match="reaches one of its layers"):
+        block.freeze()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import operator
 import types
@@ -15,44 +16,56 @@ from torch.utils import _pytree as pytree
 from cudnn_cy._tracing import nests, packages
 
 _OF_EVERY_MODULE = set(vars(torch.nn.Module()))
+_PLAIN = torch.Tensor, torch.SymInt, torch.SymFloat, int, float, str
 
 
-def _owners(module: Any) -> dict[str, Any]:
-    """By path, the modules and the other objects in their attributes, such as a cache or a configuration."""
-    found = dict(module.named_modules())
-    seen, pending = set(map(id, found.values())), list(found.items())
-    for path, owner in pending:
-        for name, value in _own(path, owner).items():
-            for keys, leaf in pytree.tree_leaves_with_path(value):
-                if id(leaf) not in seen and _is_helper(leaf):
-                    seen.add(id(leaf))
-                    pending.append((name + pytree.keystr(keys), leaf))
-    return dict(pending)
+class _Survey:
+    """The attributes of the modules, and of the other objects in those, such as a cache or a configuration."""
+
+    def __init__(self, module: Any) -> None:
+        self.attributes: dict[str, list[Any]] = {}  # by path, the tensors and plain values in each
+        self.containers: list[tuple[Any, Any]] = []  # a helper's, each with a copy
+        self._owners = list(module.named_modules())
+        self._seen = {id(each) for _, each in self._owners}
+        for path, owner in self._owners:
+            is_module = isinstance(owner, torch.nn.Module)
+            self.containers += [] if is_module else [(vars(owner), vars(owner).copy())]
+            for name in vars(owner).keys() - (_OF_EVERY_MODULE if is_module else set()):
+                key = f"{path}.{name}" if path else name
+                self.attributes[key] = self._contents(key, vars(owner)[name], is_module)
+
+    def _contents(self, path: str, nest: Any, is_of_module: bool) -> list[Any]:
+        found, pending, seen = [], [(path, nest)], set()
+        for place, value in pending:
+            if isinstance(value, _PLAIN):
+                found.append(value)
+            elif isinstance(value, tuple | list | dict | collections.deque) and id(value) not in seen:
+                seen.add(id(value))
+                if not (is_of_module or isinstance(value, tuple)):
+                    self.containers.append((value, dict(value) if isinstance(value, dict) else list(value)))
+                items = value.items() if isinstance(value, dict) else enumerate(value)
+                pending += ((place if isinstance(x, _PLAIN) else f"{place}[{key!r}]", x) for key, x in items)
+            elif id(value) not in self._seen and _is_helper(value):
+                self._seen.add(id(value))
+                self._owners.append((place, value))
+        return found
+
+    def restore(self) -> None:
+        for container, former in self.containers:
+            is_dict = isinstance(container, dict)
+            if not _is_same(*([*each, *each.values()] if is_dict else [*each] for each in (container, former))):
+                container.clear()
+                (container.update if is_dict else container.extend)(former)
 
 
 def _is_helper(value: Any) -> bool:
-    if packages.is_library(type(value).__module__) or isinstance(value, torch.Tensor | type):
+    if packages.is_library(type(value).__module__) or isinstance(value, type):
         return type(value) is types.SimpleNamespace
     return packages.dict_of(value) is not packages.NO_ATTRIBUTES
 
 
-def _own(path: str, owner: Any) -> dict[str, Any]:
-    skipped = _OF_EVERY_MODULE if isinstance(owner, torch.nn.Module) else ()
-    return {f"{path}.{name}" if path else name: value for name, value in vars(owner).items() if name not in skipped}
-
-
-def _attributes(module: Any) -> dict[str, list[Any]]:
-    """The tensors and plain values in each."""
-    return {name: _contents(value) for item in _owners(module).items() for name, value in _own(*item).items()}
-
-
 def _is_same(old: list[Any], new: list[Any]) -> bool:
     return len(old) == len(new) and all(map(operator.is_, old, new))
-
-
-def _contents(nest: Any) -> list[Any]:
-    kinds = torch.Tensor, torch.SymInt, torch.SymFloat, int, float, str
-    return [leaf for leaf in pytree.tree_leaves(nest) if isinstance(leaf, kinds)]
 
 
 @contextlib.contextmanager
@@ -61,22 +74,20 @@ def noting_writes(module: Any, written: set[str]) -> Iterator[None]:
 
     Afterwards it undoes what export leaves: a module's new attributes, and all changes to a helper.
     """
-    before, owners = _attributes(module), _owners(module).values()
-    kept = [pytree.tree_map(lambda leaf: leaf, _own("", each)) for each in owners]
+    before, names = _Survey(module), {each: set(vars(each)) for each in module.modules()}
 
     def note(*_: Any) -> None:
-        written.update(name for name, new in _attributes(module).items() if not _is_same(before.get(name, []), new))
+        now = _Survey(module).attributes
+        written.update(name for name, new in now.items() if not _is_same(before.attributes.get(name, []), new))
 
     try:
         with module.register_forward_hook(note):
             yield
     finally:
-        for each, old in zip(owners, kept, strict=True):
-            for name in _own("", each).keys() - old.keys():
+        before.restore()
+        for each, own in names.items():
+            for name in vars(each).keys() - own:
                 del vars(each)[name]
-            for name in () if isinstance(each, torch.nn.Module) else old:
-                if not _is_same(pytree.tree_leaves(old[name]), pytree.tree_leaves(vars(each).get(name))):
-                    vars(each)[name] = old[name]
 
 
 class _Twice(torch.nn.Module):  # type: ignore[misc]
@@ -92,8 +103,10 @@ class _Twice(torch.nn.Module):  # type: ignore[misc]
         for args, kwargs in calls:
             state = {key: x.clone() for key, x in tensors.items() if key.rpartition(".")[0] in paths}
             result = torch.func.functional_call(self.module, state, args, kwargs, tie_weights=False)
-            attributes = _attributes(self.module)
-            found.append([*(attributes.get(name, []) for name in self.names), _contents(result)])
+            attributes, results = _Survey(self.module).attributes, pytree.tree_leaves(result)
+            found.append(
+                [*(attributes.get(name, []) for name in self.names), [y for y in results if isinstance(y, _PLAIN)]]
+            )
         return found
 
 
