@@ -1,4 +1,4 @@
-"""What the standard library's objects hold without showing it as an attribute or an item."""
+"""What the libraries' objects hold without showing it as an attribute or an item."""
 
 from __future__ import annotations
 
@@ -8,12 +8,14 @@ import gc
 import itertools
 import logging
 import operator
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 CACHED_FUNCTION = type(functools.cache(len))
 _VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
+_OF_NODE = operator.attrgetter("target", "_args", "_kwargs")
 _HOLDING = {
     weakref.WeakKeyDictionary: "data",
     weakref.WeakValueDictionary: "data",
@@ -29,6 +31,20 @@ def held_by(value: Any) -> list[object]:
     if issubclass(kind, _VIEWS):
         return gc.get_referents(value)
     return [getattr(value, _HOLDING[base], None) for base in kind.__mro__ if base in _HOLDING]
+
+
+def fx_graph_of(value: Any) -> Any:
+    """The graph of an exported program, of a GraphModule or of a node. None if the value is none of these."""
+    fx = sys.modules.get("torch.fx")
+    if fx is None or not issubclass(
+        type(value), (fx.Graph, fx.Node, fx.GraphModule, sys.modules["torch"].export.ExportedProgram)
+    ):
+        return None
+    return getattr(value, "graph", value)
+
+
+def nodes_of(graph: Any) -> tuple[object, ...]:
+    return tuple(itertools.chain.from_iterable(map(_OF_NODE, graph.nodes)))
 
 
 def level_of(logger: logging.Logger) -> tuple[int, int, bool]:

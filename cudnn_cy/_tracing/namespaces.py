@@ -93,7 +93,8 @@ class Namespaces:
         if has_tables and (words.lists_parts or has_member(kind, "__len__")):  # an empty one may be filled
             ledger.pending += (each for name, each in own.items() if isinstance(each, dict) and "hook" not in name)
         has_in = issubclass(kind, argparse.Namespace)  # as in `"rate" in args`
-        if own is not NO_ATTRIBUTES and (words.probes or has_in):
+        is_our_function = not classes and has_member(kind, "_traced_parts") and not has_member(kind, "__getattr__")
+        if own is not NO_ATTRIBUTES and not is_our_function and (words.probes or has_in):
             ledger.guard(Kind.LENGTH, own, None, f"the attributes of a {kind.__name__}")
         for name in self._named(members := inherited | (vars(value) if is_local else own)):
             label = f"{kind.__name__}.{name}"

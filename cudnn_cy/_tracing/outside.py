@@ -35,8 +35,9 @@ _FIXED = _any_of(
     r"torch\.(_VariableFunctionsClass|functional|nn|signal|optim|amp|profiler|_tensor|_C\._(nn|linalg|fft|special))",
     r"torch\.(Tensor|Size|dtype|device|[fi]info|layout|memory_format|is_tensor|typename|_assert|_check\w*|_C\.TensorBase)",
     r"torch\.(autograd\.(grad_mode|function|profiler)|utils\.(_contextlib|_pytree|dlpack|hooks)|_jit_internal)",
-    r"torch\.(_C\._FunctionBase|_dynamo\.eval_frame\.(OptimizedModule|DisableContext)|fx\.graph_module)",
+    r"torch\.(_C\._FunctionBase|_dynamo\.eval_frame\.(OptimizedModule|DisableContext))",
     r"torch\.cuda\.(amp|nvtx|synchronize|device_count|get_device_(name|properties|capability))",
+    r"torch\.(fx|export|_ops|_C\._NodeBase|_C\._NodeIter)",
     r"torch\.[\w.]+\.ProcessGroup\.(size|rank|name)",
 )
 _LOADERS = re.compile(r"(numpy|cupy|jax|torch)\.(.*\.)?(load|loadtxt|genfromtxt|from_?file|fromregex|(open_)?memmap)")

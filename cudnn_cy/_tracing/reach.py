@@ -204,6 +204,9 @@ class Reach:
             ledger.pending.append(own)
         elif has_member(kind, "__getattr__"):  # as a module of PyTorch, it may keep its attributes in dicts
             ledger.pending += (each for each in own.values() if isinstance(each, dict) and each)
+        if (graph := hidden.fx_graph_of(value)) is not None and (Kind.RESULT, id(graph), None) not in ledger.guards:
+            read = functools.partial(hidden.nodes_of, graph)
+            ledger.guards[Kind.RESULT, id(graph), None] = Guard(Kind.RESULT, read, None, "an FX graph")
         if "_forward_hooks" in own and (shared := sys.modules.get("torch.nn.modules.module")):
             ledger.pending += shared._global_forward_hooks, shared._global_forward_pre_hooks
 

@@ -327,3 +327,17 @@ def test_a_closure_over_a_whole_model_traces_once(family):
     model = getattr(transformers, f"{family}Model")(getattr(transformers, f"{family}Config")(**sizes))
     call = counted(lambda x: x * model.get_input_embeddings().weight.shape[1] * model.config.initializer_range)
     assert [call(), call(), setattr(model.config, "initializer_range", 1.0), call(), call()] == [1, 1, None, 2, 2]
+
+
+def test_an_interpreter_of_an_exported_program_follows_its_graph():
+    torch = pytest.importorskip("torch")
+    program = torch.export.export(torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Tanh()), (torch.ones(4),))
+
+    class Interpreter(torch.fx.Interpreter):
+        def call_function(self, target, args, kwargs):
+            return getattr(dnn, target.__name__.partition(".")[0])(*args) * len(target._schema.arguments)
+
+    call = counted(lambda x: Interpreter(program.graph_module).run(x)[0])
+    assert [call(), call()] == [1, 1]
+    [*program.graph.nodes][1].target = torch.ops.aten.sin.default
+    assert [call(), call()] == [2, 2]
