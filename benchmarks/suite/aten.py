@@ -61,8 +61,7 @@ class Ours(fx.Interpreter):  # type: ignore[misc]
         if target is operator.getitem:
             return target(*args)
         if not any(isinstance(leaf, dnn.Tensor) for leaf in torch.utils._pytree.tree_leaves(args)):
-            # An integer table, or a batch norm's count of batches, which nothing reads and a trace may not write.
-            return args[0] if target is torch.ops.aten.add_.Tensor else target(*args, **kwargs)
+            return target(*args, **kwargs)  # integer tables and counters
         name = target.overloadpacket.__name__.removesuffix("_")
         return (RULES.get(name) or getattr(dnn, name))(*args, **kwargs)
 

@@ -91,7 +91,7 @@ class _Before:
 def watching(trace: Trace, roots: Sequence[object]) -> Iterator[None]:
     """Around the function's run. It adds to the trace's conditions, or raises ValueError."""
     with contextlib.ExitStack() as stack:
-        start, origins = _Before(trace.name, roots, stack), Origins(trace.name)
+        start, origins = _Before(trace.name, roots, stack), Origins(trace)
         with origins.tracking():
             yield
     before, after, contents = start.reach, Reach(roots, start.codes), start.contents

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import re
 import sys
 from collections.abc import Callable
@@ -13,7 +14,7 @@ import numpy as np
 
 from cudnn_cy._core import inspection
 from cudnn_cy._tracing import nests
-from cudnn_cy._tracing.trace import Traced
+from cudnn_cy._tracing.trace import Trace, Traced
 
 _RANDOM = re.compile(
     r"rand|normal_?$|uniform|bernoulli|nomial|poisson|dropout|exponential|standard_gamma|dirichlet|gumbel|geometric"
@@ -21,12 +22,19 @@ _RANDOM = re.compile(
 )
 _READS = re.compile(r"item|tolist|numpy|equal|allclose|(is_)?nonzero|__(array|float|int|bool|index|complex|contains)__")
 _WRITES = re.compile(r"__setitem__|__i(add|sub|mul|\w*div|mod|pow|and|x?or)__|(?!requires_grad|detach)_?[a-z]\w*_")
+# Updates by a number, such as a batch norm's count of batches. They become a part of the graph.
+_UPDATES: dict[str, Callable[[Any, Any], Any]] = {
+    "add_": operator.iadd,
+    "sub_": operator.isub,
+    "mul_": operator.imul,
+    "div_": operator.itruediv,
+}
 _NORMS = {"batch_norm": "training", "instance_norm": "use_input_stats"}  # the switch with which they write statistics
 
 
 class Origins:
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, trace: Trace) -> None:
+        self.trace, self.name = trace, trace.name
         self.is_fixed: dict[int, bool] = {}  # by the address of each storage that is made meanwhile
         self.has_numpy = False  # among the sources, which are then to be guarded
         self.lent: list[Any] = []  # the tensors of unknown origin that another library has taken
@@ -62,6 +70,13 @@ class Origins:
             )
         written = [storage_of(x) for x in nests.leaves(_targets(function, name, args, kwargs)) if isinstance(x, tensor)]
         if not self.is_fixed.keys() >= set(written) and not any(isinstance(x, Traced) for x in leaves):
+            if (
+                name in _UPDATES
+                and [*map(type, leaves[1:])] in ([int], [float])
+                and not (kwargs or args[0].requires_grad)
+            ):
+                _UPDATES[name](self.trace.lift(args[0]), leaves[1])
+                return args[0]
             raise ValueError(
                 f"{self.name}: PyTorch's {name} writes to a tensor while the function is traced. That happens only "
                 "once, so later calls would leave it stale. Write with cudnn_cy's functions and out=."

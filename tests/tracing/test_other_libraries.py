@@ -57,7 +57,7 @@ def buffer(request):
         lambda torch, w: torch.zeros(4, device=w.device).add_(w),
         lambda torch, w: float(w[0]),
         lambda torch, w: torch.equal(w, w),
-        lambda torch, w: w.add_(1).ndim,
+        lambda torch, w: w.clamp_(1).ndim,
         lambda torch, w: torch.mul(w, 2, out=torch.empty_like(w)),
         lambda torch, w: torch.nn.init.normal_(torch.empty_like(w)),
         lambda torch, w: float(torch.distributions.Beta(0.4, 0.4).sample()),
@@ -116,6 +116,25 @@ def test_pytorch_writes_nothing(write):
     with pytest.raises(ValueError, match="writes to a tensor"):
         trace(lambda x: [write(torch, w), -x][1])
     assert w.tolist() == [1] * 4
+
+
+def test_its_update_by_a_number_runs_at_every_call(tensor):
+    torch = pytest.importorskip("torch")
+
+    class Counting(torch.nn.Module):
+        @dnn.fuse
+        def forward(self, x):
+            self.count += 1
+            torch.ops.aten.mul_.Tensor(self.decay, 0.5)
+            return x * self.count + self.decay
+
+    module = Counting()
+    module.register_buffer("count", torch.tensor(0, device=tensor.device))
+    module.register_buffer("decay", torch.ones(4, device=tensor.device))
+    for step in (1, 2, 3):
+        assert module(tensor).tolist() == [step + 0.5**step] * 4 and module.count == step
+    gradient = dnn.grad(lambda x: module(x).sum())
+    assert [gradient(tensor).tolist() for _ in range(2)] == [[4] * 4, [5] * 4]
 
 
 @pytest.mark.parametrize("read", [lambda w: float(f"{w[0]:.3f}"), lambda w: complex(w[0]).real, np.from_dlpack])
