@@ -28,6 +28,7 @@ class Sign(enum.Enum):
     DECIDES = enum.auto()  # a computed value picks a branch or an item
     SLICES = enum.auto()  # one is an index, or the bound of a slice
     COMPARES = enum.auto()
+    EQUATES = enum.auto()  # it tests for equality with more than a constant
     PROBES = enum.auto()  # it asks for an attribute that may be absent
     FORMATS = enum.auto()  # it makes text of an object, for more than a message
 
@@ -210,6 +211,9 @@ def _signs(steps: Sequence[dis.Instruction], callees: set[str]) -> Iterator[Sign
             yield Sign.SLICES
         if step.opname == "COMPARE_OP":
             yield Sign.COMPARES
+        is_equality = step.opname == "CONTAINS_OP" or (step.opname == "COMPARE_OP" and step.argval in ("==", "!="))
+        if is_equality and steps[at - 1].opname not in _CONSTANTS:
+            yield Sign.EQUATES
         if _catches_absence(steps, at):
             yield Sign.PROBES
         if _formats(step, callees) and _end(steps, at) not in ("RAISE_VARARGS", "POP_TOP"):

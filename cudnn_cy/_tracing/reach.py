@@ -134,6 +134,7 @@ class Reach:
             for name in self.words.callees & ledger.classes.keys():
                 self._used += (kinds := ledger.classes.pop(name))
                 ledger.pending += (vars(base).get(x) for kind in kinds for base in kind.__mro__ for x in _CONSTRUCTORS)
+            self._compared_records()
             if not ledger.pending:
                 return
 
@@ -337,6 +338,13 @@ class Reach:
                 loggers += logging.root, *(known[name] for name in self.words.texts & known.keys())
             for logger in (each for each in loggers if isinstance(each, logging.Logger)):
                 self.ledger.result(logger, functools.partial(hidden.level_of, logger), "a logger's level")
+
+    def _compared_records(self) -> None:
+        """Comparing two SimpleNamespaces reads all their attributes, and runs no Python."""
+        if Sign.EQUATES in self.words.signs:
+            records = [vars(x) for x in self._namespaces.values if issubclass(type(x), types.SimpleNamespace)]
+            if len(records) > 1 or any(x is types.SimpleNamespace for x in self._used):
+                self.ledger.pending += (own for own in records if id(own) not in self.objects)
 
     def _module(self, name: str) -> None:
         if name in sys.modules:

@@ -240,6 +240,16 @@ GUARDED = {
         lambda text: setattr(text, "template", "5"),
     ),
     "the text of a namespace": (lambda: argparse.Namespace(a=2), lambda a: len(str(a)), lambda a: setattr(a, "a", 50)),
+    "simple namespaces that are compared": (
+        lambda: (types.SimpleNamespace(gain=2), types.SimpleNamespace(gain=2)),
+        lambda pair: pair[0] == pair[1],
+        lambda pair: setattr(pair[0], "gain", 5),
+    ),
+    "one that is sought among new ones": (
+        lambda: types.SimpleNamespace(gain=2),
+        lambda one: one in [types.SimpleNamespace(gain=2)],
+        lambda one: setattr(one, "gain", 5),
+    ),
     "the environment as a value": (
         lambda: types.SimpleNamespace(settings=os.environ),
         lambda m: len(m.settings.get("CUDNN_CY_TEST_TEXT", "")),
