@@ -257,6 +257,32 @@ def test_a_helper_s_containers_may_be_cyclic_and_are_restored_in_place():
     assert model.helpers["a"].seen is seen and not seen
 
 
+OUTSIDE = {
+    "a global": "global kept; kept += 1; return x * kept",
+    "a late threshold": "global kept; kept += 1; return x * (kept > 100)",
+    "a class attribute": "Model.kept += 1; return x * Model.kept",
+    "a global list": "seen.append(x.sum(0)); return x * sum(seen)",
+    "a first input": "return x * table.setdefault(0, x.sum(0))",
+}
+
+
+def module_of(body):
+    scope = {"__name__": "models", "torch": torch, "kept": 0, "seen": [], "table": {}}
+    exec(f"class Model(torch.nn.Module):\n kept = 0\n def forward(self, x): {body}", scope)
+    return scope["Model"]()
+
+
+@pytest.mark.parametrize("name", OUTSIDE)
+def test_so_is_state_outside_the_module(name):
+    with pytest.raises(dnn.NotSupportedError, match="which is not in its state dict"):
+        convert(module_of(OUTSIDE[name]), randn(2, 3))
+
+
+def test_a_global_cache_is_no_state():
+    x = randn(2, 3)
+    assert_close(interpret(convert(module_of("return x * table.setdefault(0, 2.0)"), x), x), x * 2)
+
+
 def test_a_helper_s_cache_is_no_state():
     model, x = Delegating(None, lambda kept, x: torch.arange(3.0).double() if kept is None else kept), randn(2, 3)
     assert_close(interpret(convert(model, x), x), model(x))

@@ -1,4 +1,4 @@
-"""State in plain attributes of a module and its helpers. Export reads its present value, and drops what is assigned."""
+"""State that a module keeps outside its state dict. Export reads its present value, and drops what is assigned."""
 
 from __future__ import annotations
 
@@ -14,6 +14,9 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from cudnn_cy._tracing import nests, packages
+from cudnn_cy._tracing.guards import Guard
+from cudnn_cy._tracing.reach import Reach
+from cudnn_cy._tracing.runs import Runs
 
 _OF_EVERY_MODULE = set(vars(torch.nn.Module()))
 _PLAIN = torch.Tensor, torch.SymInt, torch.SymFloat, int, float, str
@@ -88,6 +91,26 @@ def noting_writes(module: Any, written: set[str]) -> Iterator[None]:
         for each, own in names.items():
             for name in vars(each).keys() - own:
                 del vars(each)[name]
+
+
+@contextlib.contextmanager
+def noting_other_writes(module: Any, written: set[str], counters: set[str]) -> Iterator[None]:
+    """Adds what stays changed of all that the module's code reads, such as a global. Numbers go to `counters`."""
+    codes: dict[int, types.CodeType] = {}
+    reach = Reach([module], codes)
+    with Runs(codes, reach.follow):
+        yield
+    # Export puts copies of a module's containers into it, and we add hooks for a while.
+    tables = [vars(each) for each in module.modules()]
+    own = {*map(id, tables), *(id(table.get(name)) for table in tables for name in _OF_EVERY_MODULE)}
+    read = set(reach.ledger.read_guards())
+    for (_, holder, _), guard in reach.ledger.guards.items():
+        if guard in read and holder not in own and not guard.holds():
+            (counters if _has_counted(guard) else written).add(guard.label)
+
+
+def _has_counted(guard: Guard) -> bool:
+    return guard.key is not None and {type(guard.expected), type(guard.read())} <= {int, float}
 
 
 class _Twice(torch.nn.Module):  # type: ignore[misc]

@@ -16,7 +16,7 @@ from cudnn_cy._tracing import nests
 from cudnn_cy._tracing.dispatch import Ref
 from cudnn_cy._tracing.trace import new_tensor
 from cudnn_cy.bindings import NotSupportedError
-from cudnn_cy.interop.torch._attributes import carried, noting_writes
+from cudnn_cy.interop.torch._attributes import carried, noting_other_writes, noting_writes
 from cudnn_cy.interop.torch._converted import Converted
 from cudnn_cy.interop.torch._table import RULES
 from cudnn_cy.interop.torch._tracking import Tracking
@@ -85,9 +85,10 @@ def _exported(module: Any, arguments: Any, frees_batch: bool) -> Any:
             sizes[x] = {0: torch.export.Dim.AUTO}
         return x
 
-    (args, kwargs), tracking, written = nests.map_leaves(example, arguments), Tracking(), set[str]()
+    (args, kwargs), tracking = nests.map_leaves(example, arguments), Tracking()
+    written, counters = set[str](), set[str]()
     try:
-        with tracking.of(module), noting_writes(module, written):
+        with noting_other_writes(module, written, counters), tracking.of(module), noting_writes(module, written):
             program = torch.export.export(
                 module, args, kwargs, dynamic_shapes=sizes if frees_batch else None, strict=False
             )
@@ -95,7 +96,7 @@ def _exported(module: Any, arguments: Any, frees_batch: bool) -> Any:
         if frees_batch:
             return None
         raise
-    if written and (names := carried(module, (args, kwargs), written)):
+    if names := sorted(counters) or (written and carried(module, (args, kwargs), written)):
         raise _not_in_state_dict(", ".join(names))
     table = torch.export.default_decompositions()
     for target in list(table.keys()):
