@@ -81,6 +81,7 @@ def names_in(code: types.CodeType) -> Names:
     attributes |= {"__setitem__"} if named("STORE_SUBSCR", "STORE_SLICE") else set()
     reads_all = _READERS_OF_ALL & (found | attributes) or named("MATCH_CLASS")
     lookups = list(_lookups(code, steps, texts))
+    parts = {each.part for each in lookups}
     attributes |= {each.part for each in lookups if each.is_whole}
     fragments = {(each.subject, each.part) for each in lookups if not each.is_whole}
     fragments |= {("", each) for each in ([""] if reads_all else (texts or [""]) if "globals" in found else [])}
@@ -94,9 +95,9 @@ def names_in(code: types.CodeType) -> Names:
     computed = texts if "globals" in found else set()
     updates = set(_updates(steps))
     reads = {x.argval for x in steps if x.opname in (*_VARIABLES, *_ATTRIBUTES) and x.offset not in updates}
-    reads |= computed | fields | {each.part for each in lookups} | named("LOAD_SUPER_ATTR", "IMPORT_FROM")
-    callees = computed | set(_callees(steps)) | {each.part for each in lookups}
-    wholes |= {each.part for each in lookups}
+    reads |= computed | fields | parts | named("LOAD_SUPER_ATTR", "IMPORT_FROM")
+    callees = computed | set(_callees(steps)) | parts
+    wholes |= parts
     signs = {*_signs(steps, callees), *[Sign.PROBES] * bool(lookups)}
     uses = wholes, reads, _paths([x for x in steps if not _is_of_call(x)]), callees, signs
     own = found | computed, attributes, set(_imports(steps)), fragments, items, *uses, strings, stores

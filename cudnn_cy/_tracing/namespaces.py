@@ -72,7 +72,7 @@ class Namespaces:
         for name in (*self._named(own), *inherited & words.attributes):
             ledger.guard(Kind.ITEM, own, name, f"{kind.__name__}.{name}", name)
         for name in own.keys() & (words.stores | words.texts if "setattr" in words.globals else words.stores):
-            if hasattr(type(own[name]), "__set__"):
+            if has_member(type(own[name]), "__set__"):
                 ledger.pending.append(own[name].fset if isinstance(own[name], property) else own[name])
         return inherited | own.keys()
 
@@ -102,6 +102,6 @@ class Namespaces:
                 ledger.guard(Kind.ATTRIBUTE, value, name, label, name)
                 continue
             ledger.guard(Kind.ITEM, own, name, label, name)
-            if name not in own and not hasattr(type(inherited[name]), "__get__"):
+            if name not in own and not has_member(type(inherited[name]), "__get__"):
                 ledger.guard(Kind.ATTRIBUTE, kind, name, label, name)
         return set(members)

@@ -39,6 +39,11 @@ def is_library_module(value: Any) -> bool:
     return issubclass(type(value), types.ModuleType) and is_library(value.__name__)
 
 
+def is_library_function(function: types.FunctionType) -> bool:
+    """By its globals, since a wrapper takes the `__module__` of what it wraps."""
+    return is_library(function.__globals__.get("__name__"))
+
+
 def is_installed(code: types.CodeType) -> bool:
     return "site-packages" in code.co_filename or "dist-packages" in code.co_filename
 

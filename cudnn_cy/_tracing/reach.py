@@ -153,7 +153,7 @@ class Reach:
             if issubclass(kind, np.ndarray) and value.dtype == object:
                 ledger.result(value, lambda: tuple(value.flat), "an array of objects")
         elif kind is types.FunctionType:
-            namespaces += [value] * (not is_library(value.__globals__.get("__name__")))
+            namespaces += [value] * (not packages.is_library_function(value))
             self._function(value)
         elif kind is functools.singledispatchmethod:
             ledger.pending.append(value.dispatcher.registry)
@@ -224,7 +224,7 @@ class Reach:
 
     def _function(self, function: types.FunctionType, is_named: bool = True) -> None:
         code = function.__code__
-        is_foreign = is_library(function.__globals__.get("__name__"))
+        is_foreign = packages.is_library_function(function)
         if is_foreign and not function.__closure__:
             return
         is_expected = self._ran is None and is_named and (is_foreign or packages.is_callers(function))
@@ -239,7 +239,7 @@ class Reach:
         code, self._followed[id(function)] = function.__code__, function
         if self._ran is not None:
             has_run[id(code)] = code
-        if is_library(function.__globals__.get("__name__")):  # it may be a wrapper of the caller's function
+        if packages.is_library_function(function):  # it may be a wrapper of the caller's function
             held = (Guard(Kind.CELL, cell, None, "").expected for cell in function.__closure__ or ())
             self.ledger.pending += (value for value in held if not _is_helper(value))
             return

@@ -52,7 +52,7 @@ class _Before:
         if code := code_of(roots[0]):  # which is sure to run
             self.codes[id(code)] = code
         self.reach = Reach(roots, self.codes)
-        self.states: dict[int, object] = {}  # of the random generators, by their ids
+        self.states: dict[int, tuple[Any, object]] = {}  # by id, each random generator with its state
         self.foreign: set[int] = set()  # the ids of those that an installed package has led to
         self.contents: dict[int, Guard] = {}  # of the writable NumPy arrays
         self.readable: list[Any] = []  # the arrays that it could compute from unseen
@@ -75,11 +75,11 @@ class _Before:
 
     def drawn(self) -> set[int]:
         """The ids of the generators that have advanced."""
-        return {key for key, state in _random_states(self.reach).items() if state != self.states[key]}
+        return {key for key, (generator, state) in self.states.items() if _state_of(generator) != state}
 
     def _note(self) -> None:
         new, self._count = self.reach.arrays[self._count :], len(self.reach.arrays)
-        self.states = _random_states(self.reach) | self.states
+        self.states |= {id(x): (x, _state_of(x)) for x in _generators(self.reach) if id(x) not in self.states}
         self.contents |= {id(x): guard_of(x) for x in new if _is_writable(x)}
         self.readable += (readable := [x for x in new if _is_host_readable(x)])
         if "cupy" in (packages := set(map(_package, readable))) - self.packages:
@@ -112,7 +112,7 @@ def watching(trace: Trace, roots: Sequence[object]) -> Iterator[None]:
             f"traced. That happens only once, so later calls would use a stale value. {_REMEDY}"
         )
     # An operand may change at every call, and a large array is slow to read. They need a sign of work on the host.
-    computes = bool(made or origins.has_numpy or trace.has_numpy_scalars or _HOST_READS & (after.words.names))
+    computes = bool(made or origins.has_numpy or trace.has_numpy_scalars or _HOST_READS & after.words.names)
     computes |= Sign.DECIDES in after.words.signs
     guards = after.ledger.read_guards() + _of_torch(trace, after)
     if origins.is_fixed or "torch" in after.libraries:
@@ -245,9 +245,14 @@ def _temporaries(trace: Trace, reach: Reach) -> list[Any]:
     return [x for x, count in zip(arrays, counts, strict=False) if count <= baseline]
 
 
-def _random_states(reach: Reach) -> dict[int, object]:
+def _generators(reach: Reach) -> list[Any]:
     found = [*reach.objects.values(), *[np.random] * ("random" in reach.words.attributes)]
-    states: dict[int, object] = {id(x): repr(x.bit_generator.state) for x in found if type(x) is np.random.Generator}
-    states |= {id(x): x.getstate() for x in found if type(x) is random.Random or x is random}
-    legacy = [x for x in found if type(x) is np.random.RandomState or x is np.random]
-    return states | {id(x): pickle.dumps(x.get_state()) for x in legacy}
+    kinds = np.random.Generator, np.random.RandomState, random.Random
+    return [x for x in found if type(x) in kinds or x is random or x is np.random]
+
+
+def _state_of(generator: Any) -> object:
+    if type(generator) is np.random.Generator:
+        return repr(generator.bit_generator.state)
+    is_numpy_s = type(generator) is np.random.RandomState or generator is np.random
+    return pickle.dumps(generator.get_state()) if is_numpy_s else generator.getstate()

@@ -10,7 +10,7 @@ X, LARGE = np.ones(4, np.float32), np.ones(1 << 19, np.float32)
 
 
 def counted(function):
-    """A fused function, called as far as a machine without a GPU gets, and the list that grows with each trace."""
+    """A call of the fused function, as far as a machine without a GPU gets. It returns the number of traces so far."""
     traces = []
     fused = dnn.fuse(lambda x: [traces.append(1), function(x)][1])
 

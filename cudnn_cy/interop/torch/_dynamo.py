@@ -102,10 +102,8 @@ def face_of(function: Any) -> Callable[..., Any]:
     if (key := id(function)) not in _faces:
         torch._dynamo.allow_in_graph(opaque)
         torch._dynamo.assume_constant_result(_last_form)
-        held, views = (
-            weakref.ref(function, functools.partial(_faces.pop, key)),
-            collections.deque[_View](maxlen=MOST_STATES),
-        )
+        held = weakref.ref(function, functools.partial(_faces.pop, key))
+        views = collections.deque[_View](maxlen=MOST_STATES)
         state = Reading(torch._dynamo.disable(lambda: _current(held, views)))
 
         def face(*args: Any, **kwargs: Any) -> Any:
