@@ -109,6 +109,12 @@ class Ledger:
             else:
                 self.pending.append(value)
 
+    def label_of(self, key: _Key) -> str:
+        """For the contents of a container, the label of the variable that holds it."""
+        named = (self.guards[each] for each in self._name_of)
+        is_content = key not in self._name_of
+        return next((x for x in named if is_content and id(x.expected) == key[1]), self.guards[key]).label
+
     def read_guards(self) -> list[Guard]:
         """Leaves out what the code only counts up or appends to, and all that such a container holds."""
         holders: dict[int, list[_Key]] = {}

@@ -13,37 +13,15 @@ import cudnn_cy as dnn
 torch = pytest.importorskip("torch")
 
 from support.peers import (  # noqa: E402
-    torch_backend,
     torch_models,
 )
 from support.peers.torch_backend import Lambda, assert_close, randn, tensors_of  # noqa: E402
+from support.peers.torch_converted import host, interpret  # noqa: E402
 from torch.nn.utils import prune  # noqa: E402
 
 from cudnn_cy._tracing import nests  # noqa: E402
-from cudnn_cy._tracing.dispatch import Ref  # noqa: E402
 
 nn, convert = torch.nn, dnn.interop.torch.convert
-
-
-def host(array):
-    return array if isinstance(array, np.ndarray) else array.numpy()
-
-
-def interpret(function, *inputs):
-    """The results of a layer, or of a function that calls one, as PyTorch's tensors. It updates the layer's arrays."""
-    arrays = [x.numpy() for x in inputs]
-    recording = dnn.fuse(lambda *xs: function(*xs))._record(tuple(arrays), {})
-    outputs, _, stores = torch_backend.interpreted(recording, [*arrays, *map(host, recording.closed)], [])
-    for (slot, _), values in zip(recording.program.stores, stores, strict=True):
-        if isinstance(target := [*arrays, *recording.closed][slot], np.ndarray):
-            target[...] = values
-        else:
-            dnn.clone(values, out=target)
-    made = [
-        torch.tensor(y).to(getattr(torch, v.dtype)) for y, v in zip(outputs, recording.program.outputs, strict=True)
-    ]
-    count = len(recording.program.inputs)
-    return nests.map_leaves(lambda x: made[x.index - count] if isinstance(x, Ref) else x, recording.result)
 
 
 def network():
@@ -255,32 +233,6 @@ def test_a_helper_s_containers_may_be_cyclic_and_are_restored_in_place():
     with pytest.raises(dnn.NotSupportedError, match="seen"):
         convert(model, randn(2, 3))
     assert model.helpers["a"].seen is seen and not seen
-
-
-OUTSIDE = {
-    "a global": "global kept; kept += 1; return x * kept",
-    "a late threshold": "global kept; kept += 1; return x * (kept > 100)",
-    "a class attribute": "Model.kept += 1; return x * Model.kept",
-    "a global list": "seen.append(x.sum(0)); return x * sum(seen)",
-    "a first input": "return x * table.setdefault(0, x.sum(0))",
-}
-
-
-def module_of(body):
-    scope = {"__name__": "models", "torch": torch, "kept": 0, "seen": [], "table": {}}
-    exec(f"class Model(torch.nn.Module):\n kept = 0\n def forward(self, x): {body}", scope)
-    return scope["Model"]()
-
-
-@pytest.mark.parametrize("name", OUTSIDE)
-def test_so_is_state_outside_the_module(name):
-    with pytest.raises(dnn.NotSupportedError, match="which is not in its state dict"):
-        convert(module_of(OUTSIDE[name]), randn(2, 3))
-
-
-def test_a_global_cache_is_no_state():
-    x = randn(2, 3)
-    assert_close(interpret(convert(module_of("return x * table.setdefault(0, 2.0)"), x), x), x * 2)
 
 
 def test_a_helper_s_cache_is_no_state():

@@ -6,7 +6,7 @@ import collections
 import contextlib
 import operator
 import types
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Set
 from typing import Any
 
 import torch
@@ -14,11 +14,8 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from cudnn_cy._tracing import nests, packages
-from cudnn_cy._tracing.guards import Guard
-from cudnn_cy._tracing.reach import Reach
-from cudnn_cy._tracing.runs import Runs
+from cudnn_cy.interop.torch._globals import OF_EVERY_MODULE, Changes, contents, refill, undoing_changes
 
-_OF_EVERY_MODULE = set(vars(torch.nn.Module()))
 _PLAIN = torch.Tensor, torch.SymInt, torch.SymFloat, int, float, str
 
 
@@ -33,7 +30,7 @@ class _Survey:
         for path, owner in self._owners:
             is_module = isinstance(owner, torch.nn.Module)
             self.containers += [] if is_module else [(vars(owner), vars(owner).copy())]
-            for name in vars(owner).keys() - (_OF_EVERY_MODULE if is_module else set()):
+            for name in vars(owner).keys() - (OF_EVERY_MODULE if is_module else set()):
                 key = f"{path}.{name}" if path else name
                 self.attributes[key] = self._contents(key, vars(owner)[name], is_module)
 
@@ -45,7 +42,7 @@ class _Survey:
             elif isinstance(value, tuple | list | dict | collections.deque) and id(value) not in seen:
                 seen.add(id(value))
                 if not (is_of_module or isinstance(value, tuple)):
-                    self.containers.append((value, dict(value) if isinstance(value, dict) else list(value)))
+                    self.containers.append((value, contents(value)))
                 items = value.items() if isinstance(value, dict) else enumerate(value)
                 pending += ((place if isinstance(x, _PLAIN) else f"{place}[{key!r}]", x) for key, x in items)
             elif id(value) not in self._seen and _is_helper(value):
@@ -57,8 +54,7 @@ class _Survey:
         for container, former in self.containers:
             is_dict = isinstance(container, dict)
             if not _is_same(*([*each, *each.values()] if is_dict else [*each] for each in (container, former))):
-                container.clear()
-                (container.update if is_dict else container.extend)(former)
+                refill(container, former)
 
 
 def _is_helper(value: Any) -> bool:
@@ -93,26 +89,6 @@ def noting_writes(module: Any, written: set[str]) -> Iterator[None]:
                 del vars(each)[name]
 
 
-@contextlib.contextmanager
-def noting_other_writes(module: Any, written: set[str], counters: set[str]) -> Iterator[None]:
-    """Adds what stays changed of all that the module's code reads, such as a global. Numbers go to `counters`."""
-    codes: dict[int, types.CodeType] = {}
-    reach = Reach([module], codes)
-    with Runs(codes, reach.follow):
-        yield
-    # Export puts copies of a module's containers into it, and we add hooks for a while.
-    tables = [vars(each) for each in module.modules()]
-    own = {*map(id, tables), *(id(table.get(name)) for table in tables for name in _OF_EVERY_MODULE)}
-    read = set(reach.ledger.read_guards())
-    for (_, holder, _), guard in reach.ledger.guards.items():
-        if guard in read and holder not in own and not guard.holds():
-            (counters if _has_counted(guard) else written).add(guard.label)
-
-
-def _has_counted(guard: Guard) -> bool:
-    return guard.key is not None and {type(guard.expected), type(guard.read())} <= {int, float}
-
-
 class _Twice(torch.nn.Module):  # type: ignore[misc]
     """The attributes `names` and the result after each of two calls, which both start from the same state dict."""
 
@@ -133,15 +109,17 @@ class _Twice(torch.nn.Module):  # type: ignore[misc]
         return found
 
 
-def carried(module: Any, arguments: Any, written: Collection[str]) -> list[str]:
-    """Those of the `written` attributes through which one call affects the next, unlike a cache or a derived weight."""
-    names = sorted(written)
+def carried(module: Any, arguments: Any, written: Set[str], changes: Changes) -> list[str]:
+    """Those of one call's writes through which it affects the next, unlike a cache or a derived weight."""
+    names, later = sorted(written | changes.keys()), Changes()
     calls = [nests.map_leaves(lambda x: x.detach().clone() if torch.is_tensor(x) else x, arguments) for _ in range(2)]
     try:
-        with noting_writes(module, set()):
+        with undoing_changes(module, later), noting_writes(module, set()):
             program = torch.export.export(_Twice(module, names), tuple(calls), strict=False).run_decompositions({})
     except Exception:  # one call did not fail, so the second has read what the first left
         return names
+    if counters := sorted(name for name, number in changes.items() if later.get(name) != number):
+        return counters
     outputs = zip(program.graph.output_node().args[0], program.graph_signature.output_specs, strict=True)
     results = [y for y, spec in outputs if spec.kind is OutputKind.USER_OUTPUT]
     first, second = pytree.tree_unflatten(results, program.call_spec.out_spec)

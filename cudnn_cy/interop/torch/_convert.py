@@ -16,8 +16,9 @@ from cudnn_cy._tracing import nests
 from cudnn_cy._tracing.dispatch import Ref
 from cudnn_cy._tracing.trace import new_tensor
 from cudnn_cy.bindings import NotSupportedError
-from cudnn_cy.interop.torch._attributes import carried, noting_other_writes, noting_writes
+from cudnn_cy.interop.torch._attributes import carried, noting_writes
 from cudnn_cy.interop.torch._converted import Converted
+from cudnn_cy.interop.torch._globals import Changes, undoing_changes
 from cudnn_cy.interop.torch._table import RULES
 from cudnn_cy.interop.torch._tracking import Tracking
 from cudnn_cy.interop.torch._translation import decompositions, dtype_name, name_of, refusal, shown, translate, value_of
@@ -86,9 +87,9 @@ def _exported(module: Any, arguments: Any, frees_batch: bool) -> Any:
         return x
 
     (args, kwargs), tracking = nests.map_leaves(example, arguments), Tracking()
-    written, counters = set[str](), set[str]()
+    written, changes = set[str](), Changes()
     try:
-        with noting_other_writes(module, written, counters), tracking.of(module), noting_writes(module, written):
+        with undoing_changes(module, changes), tracking.of(module), noting_writes(module, written):
             program = torch.export.export(
                 module, args, kwargs, dynamic_shapes=sizes if frees_batch else None, strict=False
             )
@@ -96,7 +97,7 @@ def _exported(module: Any, arguments: Any, frees_batch: bool) -> Any:
         if frees_batch:
             return None
         raise
-    if names := sorted(counters) or (written and carried(module, (args, kwargs), written)):
+    if (written or changes) and (names := carried(module, (args, kwargs), written, changes)):
         raise _not_in_state_dict(", ".join(names))
     table = torch.export.default_decompositions()
     for target in list(table.keys()):
