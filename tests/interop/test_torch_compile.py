@@ -448,6 +448,34 @@ def test_the_result_of_a_norm_is_computed_again_for_an_activation_s_gradient(ben
     assert [y.data_ptr() for y in saved if y.numel() == x.numel()] == [x.data_ptr()]
 
 
+WIDENED = {
+    "group norm": lambda x: F.silu(F.group_norm(x.double(), 2)),
+    "a view": lambda x: F.layer_norm(x.double().transpose(1, 3), (6,)),
+    "loss": lambda x: F.cross_entropy(x.double().view(-1, 5), torch.arange(len(x) * 24, device=x.device) % 5),
+}
+
+
+@pytest.mark.parametrize("name", WIDENED)
+def test_a_widened_operand_is_saved_in_its_own_dtype(bench, name):
+    batches = [(randn(n, 6, 4, 5, dtype=torch.float32),) for n in (2, 3)]
+    compiled = assert_like_eager(bench, Lambda(WIDENED[name]), *batches, tolerance=1e-6)
+    x, saved = batches[0][0].to(bench.device).requires_grad_(), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda y: saved.append(y) or y, lambda y: y):
+        compiled(x)
+    assert [y.data_ptr() for y in saved if y.numel() == x.numel()] == [x.data_ptr()]
+
+
+def test_a_widened_buffer_may_be_overwritten_after_its_norm(bench):
+    def function(layers, x):
+        y = F.layer_norm(layers.state.double(), (5,), x)
+        layers.state.mul_(layers.state)
+        return y
+
+    model = Lambda(function, nn.Identity())
+    model.layers.register_buffer("state", randn(3, 5, dtype=torch.float32))
+    assert_like_eager(bench, model, (randn(5),), (randn(5),), tolerance=1e-6)
+
+
 @pytest.mark.parametrize("extreme", [lambda y: y.amax((2, 3)), lambda y: torch.linalg.vector_norm(y, torch.inf, 2)])
 def test_the_gradient_of_an_extreme_finds_it_in_a_norm_s_result(bench, extreme):
     bench.evaluate = torch_backend.executed

@@ -16,7 +16,7 @@ from cudnn_cy.interop.torch._assembly import assemble
 from cudnn_cy.interop.torch._constants import move_constants
 from cudnn_cy.interop.torch._freezing import Frozen, kinds_of
 from cudnn_cy.interop.torch._partition import partition
-from cudnn_cy.interop.torch._recomputation import recompute_norms
+from cudnn_cy.interop.torch._recomputation import recompute_casts, recompute_norms
 from cudnn_cy.interop.torch._translation import decompositions
 from cudnn_cy.interop.torch._wholes import kept_whole, opens_dual_level
 
@@ -79,6 +79,7 @@ def _divide(joint: Any, *args: Any, **kwargs: Any) -> Any:
     """Into the forward and the backward graph. Constants move first, or the second would get them as inputs."""
     move_constants(joint.graph, DEVICE_TYPE)
     recompute_norms(joint.graph)
+    recompute_casts(joint.graph)
     joint.recompile()
     return min_cut_rematerialization_partition(joint, *args, **kwargs)
 

@@ -1,7 +1,4 @@
-"""Has the backward graph compute a norm's result again, where only an activation's gradient would read it.
-
-PyTorch's partitioner cannot see into a norm, and would save the result beside the operand and the statistics.
-"""
+"""What the backward graph computes again. PyTorch's partitioner cannot see into a whole operator, and would save it."""
 
 from __future__ import annotations
 
@@ -11,9 +8,10 @@ from typing import Any
 
 import torch
 
+from cudnn_cy.interop.torch._partition import STORE
 from cudnn_cy.interop.torch._translation import name_of, value_of
 from cudnn_cy.interop.torch._whole_calls import TENSOR
-from cudnn_cy.interop.torch._wholes import NORMALIZED
+from cudnn_cy.interop.torch._wholes import BACKWARD, NORMALIZED
 
 _NORMS = tuple(f"{kind}_norm.default" for kind in ("group", "instance", "layer", "rms"))
 _BATCH_NORMS = ("_native_batch_norm_legit_functional.default", "_native_batch_norm_legit.no_stats")
@@ -38,6 +36,7 @@ def _as_whole(node: Any) -> tuple[Any, ...] | None:
 
 
 def recompute_norms(joint: Any) -> None:
+    """A norm's result that only an activation's gradient reads follows from the operand and the statistics."""
     backward = {node for node in joint.nodes if node.meta.get("partitioner_tag") == "is_backward"}
     for node in [node for node in joint.nodes if node.op == "call_function" and node not in backward]:
         whole = _as_whole(node)
@@ -56,3 +55,38 @@ def recompute_norms(joint: Any) -> None:
         again.meta["partitioner_tag"] = result.meta["partitioner_tag"] = "must_be_in_backward"
         for reader in readers:
             reader.replace_input_with(parts[0], result)
+
+
+def recompute_casts(joint: Any) -> None:
+    """Autocast widens the operand of a norm or a loss. Its gradient widens it again, so half the bytes are saved."""
+    for reader in [node for node in joint.nodes if node.target in (BACKWARD, NORMALIZED)]:
+        for operand in dict.fromkeys(reader.args[1]):
+            *views, cast = _through_views(operand)
+            if not _is_repeatable_widening(cast):
+                continue
+            # With the cast's own operator, the partitioner would merge the two.
+            steps = [(cast, torch.ops.prims.convert_element_type.default, (value_of(cast).dtype,), {})]
+            steps += [(view, view.target, view.args[1:], view.kwargs) for view in reversed(views)]
+            again = cast.args[0]
+            for like, target, args, kwargs in steps:
+                with joint.inserting_before(reader):
+                    again = joint.call_function(target, (again, *args), kwargs)
+                again.meta |= {"val": value_of(like), "partitioner_tag": "must_be_in_backward"}
+            reader.replace_input_with(operand, again)
+
+
+def _through_views(node: Any) -> list[Any]:
+    """The node, and each that it is a view of."""
+    chain = [node]
+    while getattr(chain[-1].target, "is_view", False):
+        chain.append(chain[-1].args[0])
+    return chain
+
+
+def _is_repeatable_widening(node: Any) -> bool:
+    if name_of(node.target) != "_to_copy.default" or "recompute" in node.meta:  # a checkpoint decides for itself
+        return False
+    x, y, base = value_of(node.args[0]), value_of(node), _through_views(node.args[0])[-1]
+    is_overwritten = any(user.target is STORE and user.args[0] is base for user in base.users)
+    is_plain = x.device == y.device and node.kwargs.get("memory_format") in (None, torch.preserve_format)
+    return is_plain and x.element_size() < y.element_size() and not is_overwritten

@@ -46,8 +46,8 @@ _library.define(
     "Tensor[] cotangents) -> Tensor[]"
 )
 _library.define("normalized(str call, Tensor[] operands, SymInt[] sizes, Tensor[] statistics) -> Tensor[]")
-_WHOLE, _BACKWARD = torch.ops.cudnn_cy.whole.default, torch.ops.cudnn_cy.whole_backward.default
-NORMALIZED = torch.ops.cudnn_cy.normalized.default  # for _recomputation.py
+_WHOLE, BACKWARD = torch.ops.cudnn_cy.whole.default, torch.ops.cudnn_cy.whole_backward.default
+NORMALIZED = torch.ops.cudnn_cy.normalized.default
 
 
 def operator_of(name: str) -> Any:
@@ -101,7 +101,7 @@ def _kernel(target: Any, fake: Callable[..., list[Any]]) -> Callable[..., list[A
     return run
 
 
-for _target, _fake in ((_WHOLE, _fake_results), (_BACKWARD, _fake_gradients), (NORMALIZED, _fake_normalized)):
+for _target, _fake in ((_WHOLE, _fake_results), (BACKWARD, _fake_gradients), (NORMALIZED, _fake_normalized)):
     torch.library.register_fake(_target, _fake, lib=_library)
     _library.impl(_target, _kernel(_target, _fake), "CUDA")
 
@@ -123,7 +123,7 @@ class _Whole(torch.autograd.Function):  # type: ignore[misc]
         needed = ctx.needs_input_grad[3:]
         if torch.is_grad_enabled():  # create_graph=True
             return None, None, None, *_differentiable_gradients(ctx.call, operands, ctx.sizes, needed, cotangents)
-        gradients = _BACKWARD(ctx.call, operands, ctx.sizes, ctx.results, ctx.statistics, list(cotangents))
+        gradients = BACKWARD(ctx.call, operands, ctx.sizes, ctx.results, ctx.statistics, list(cotangents))
         pairs = zip(gradients, needed, strict=True)
         return None, None, None, *(gradient if is_needed else None for gradient, is_needed in pairs)
 
