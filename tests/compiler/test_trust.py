@@ -315,6 +315,7 @@ SHOWN = {
     *("silent TF32", "wider gradient", "loose match", "channels first", "dropped NaN", "steep leaky ReLU"),
     *("single pixels", "negative scale", "shared mask row", "huge mask", "padded keys"),
     *("mixed groups", "zero taps", "missed taps", "zero cotangents", "spreading tiles", "leaky padding"),
+    "lost NaN of few channels",
 }
 MISSED = {"missed taps"}  # it is in a lone step, which has no unfused route
 

@@ -70,6 +70,14 @@ LOST_NAN = Fault(
     **_HOPPER,
     erratum={"operations": ["conv", "matmul"], "beside": ["add", "relu"], "engines": 14},
 )
+LOST_NAN_OF_FEW_CHANNELS = Fault(
+    "lost NaN of few channels",
+    "its ReLU turns NaN into 0",
+    _PASSED_OVER,
+    Reproducer(lambda f, x, w: f.relu(f.conv2d(x, w)), [Operand((2, 4, 8, 2), value=math.nan), Operand((40, 4, 1, 1))]),
+    **_HOPPER,
+    erratum={"operations": "conv", "beside": "relu", "engines": 39, "dtypes": ["float16", "bfloat16"]},
+)
 MIXED_GROUPS = Fault(
     "mixed groups",
     "groups may share a tile of the tensor cores, so a NaN in one reaches the others",
