@@ -6,6 +6,8 @@ is the size of the weight space.
 
 from libc.stdint cimport int32_t
 
+from cudnn_cy._core cimport driver
+from cudnn_cy._core.driver cimport cu
 from cudnn_cy._runtime.steps cimport FixedLaunch, Frame, at
 from cudnn_cy.bindings cimport capi
 from cudnn_cy.bindings.capi cimport check_status
@@ -31,7 +33,7 @@ cdef class Forward(FixedLaunch):
 
 
 cdef class Backward(FixedLaunch):
-    """Further addresses: dy, dhy, dcy, dx, dhx, dcx, and the weights' gradient, which has the last descriptor or none.
+    """Further addresses: dy, dhy, dcy, dx, dhx, dcx, and the weights' gradient or NULL.
 
     The workspace holds cuDNN's workspace, its reserve space and y. Further integers: the sizes of the first two.
     """
@@ -61,10 +63,10 @@ cdef class Backward(FixedLaunch):
                 self.n[0], weights, self.n[1], work, self.n[2], reserve,
             )
         )
-        if self.d[5] == NULL:
+        if at(self, frame, 11) == NULL:
             return 0
         # cuDNN can only add to the gradient.
-        check_status(capi.cudnnSetTensor(frame.handle, <Tensor>self.d[5], at(self, frame, 11), self.zero))
+        driver.check(cu.MemsetD8Async(at(self, frame, 11), 0, self.n[0], frame.stream))
         return check_status(
             capi.cudnnRNNBackwardWeights_v8(
                 frame.handle, network, capi.CUDNN_WGRAD_MODE_ADD, lengths, inputs, x, h, hx, outputs, y,

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from cudnn_cy import bindings as b
 from cudnn_cy._compiler.context import Refused
 from cudnn_cy._compiler.cudnn.descriptions import data_type, tidy_strides
-from cudnn_cy._compiler.places import INDEX_LIMIT, Order, Place, row_major
+from cudnn_cy._compiler.places import INDEX_LIMIT, Order, row_major
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 PROPAGATE_NAN = b.NanPropagation.PROPAGATE_NAN
@@ -23,7 +23,3 @@ def tensor(dtype: str, shape: Sequence[int], strides: Sequence[int], order: Orde
     strides = (*(min(stride, INDEX_LIMIT - 1) for stride in strides), *(strides[-1:] or (1,)) * missing)
     descriptor.set_nd(data_type(dtype), (*shape, *(1,) * missing), strides)
     return descriptor
-
-
-def tensor_at(place: Place, order: Order | None = None) -> b.TensorDescriptor:
-    return tensor(place.dtype, place.shape, place.strides, order)

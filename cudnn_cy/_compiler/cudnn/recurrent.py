@@ -10,7 +10,6 @@ import numpy as np
 from cudnn_cy import bindings as b
 from cudnn_cy._compiler import places
 from cudnn_cy._compiler.context import Refused
-from cudnn_cy._compiler.cudnn import fixed
 from cudnn_cy._compiler.cudnn.calls import add_fixed
 from cudnn_cy._compiler.cudnn.descriptions import data_type
 from cudnn_cy._compiler.lowering import Lowering
@@ -174,9 +173,8 @@ def _backward(lowering: Lowering, node: Node) -> None:
         function="cudnnRNNBackwardData_v8" + " and cudnnRNNBackwardWeights_v8" * bool(space),
         launch=recurrent_steps.Backward,
         operands=[*setup.operands, *_dense(lowering, cotangents), *gradients, space],
-        descriptors=[*setup.descriptors, space and fixed.tensor_at(space)],
+        descriptors=setup.descriptors,
         integers=[setup.size, *sizes[:2]],
-        is_double=dx.dtype == "float64",
     )
     for value in dweights if space else ():
         lowering.copy(results[value], lowering.places[value])
