@@ -111,6 +111,68 @@ def test_misaligned_and_transposed_matrices(run, rng, rows, depth, columns):
     check(results, [y, skip.values + 2 * y.swapaxes(1, 2)], "bfloat16")
 
 
+def linear_and_gradients(x, w, bias, dy):
+    y, pullback = dnn.vjp(lambda x, w: dnn.linear(x, w, bias), x, w)
+    return [y, *pullback(dy)]
+
+
+def layer_operands(rng, rows, depth, columns):
+    shapes = (*rows, depth), (columns, depth), (columns,), (*rows, columns)
+    return [normal(rng, shape, "bfloat16") for shape in shapes]
+
+
+ODD_LAYERS = [
+    ((136,), 128, 131),
+    ((4, 136), 128, 131),
+    ((2, 136), 128, 131),
+    ((3, 1, 47), 128, 131),
+    ((131,), 133, 131),
+    ((136, 1), 130, 136),
+]
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), ODD_LAYERS)
+def test_a_linear_layer_of_odd_sizes(run, rng, rows, depth, columns):
+    x, w, bias, dy = operands = layer_operands(rng, rows, depth, columns)
+    dw = dy.values.reshape(-1, columns).T @ x.values.reshape(-1, depth)
+    expected = [x.values @ w.values.T + bias.values, dy.values @ w.values, dw]
+    check(run(linear_and_gradients, *operands), expected, "bfloat16")
+
+
+@pytest.mark.planning
+@pytest.mark.parametrize(("rows", "depth", "columns"), [((5, 136), 128, 131), ((701,), 133, 131), ((680,), 130, 136)])
+def test_is_padded_once_for_all_its_products(rng, rows, depth, columns):
+    planned = plan(linear_and_gradients, *layer_operands(rng, rows, depth, columns))
+    arrays = [x for step in planned.steps if step.kind == "fixed" for x in (*step.inputs, *step.outputs)]
+    odd = [str(size) for size in (depth, columns) if size % 8]
+    assert not [x for x in arrays for size in odd if size in x], planned.explain()
+    copies = [step for step in planned.steps if step.kind == "generic" and any("dy " in x for x in step.inputs)]
+    assert len(copies) <= 1, planned.explain()
+
+
+def test_padding_adds_no_nan_beside_an_infinity(run, rng):
+    x, w = (np.abs(rng.standard_normal(shape)) + 0.5 for shape in ((136, 131), (133, 131)))
+    x[3, 130] = w[132, 0] = np.inf
+    x, w = array(x, "float16"), array(w, "float16")
+    check(run(dnn.linear, x, w), (x.values[:, None] * w.values).sum(2), "float16")
+
+
+@pytest.mark.planning
+@pytest.mark.parametrize("tokens", [136, 137])
+def test_a_transposed_residual_stream_turns_once(rng, tokens):
+    """As after the patches of an image with the channels first."""
+
+    def blocks(x, w):
+        x = x.mT
+        for _ in range(4):
+            x = x + dnn.linear(dnn.layer_norm(x, (64,)), w)
+        return dnn.layer_norm(x, (64,)).sum(1)
+
+    planned = plan(blocks, normal(rng, (2, 64, tokens), "float16"), normal(rng, (64, 64), "float16"))
+    kinds = [step.engine_kind for step in planned.steps if "layer_norm" in step.operations]
+    assert kinds.count("generated rows kernel") >= 4, planned.explain()
+
+
 def siblings(rng):
     weights = [rng.standard_normal((n, 32)).astype(np.float32) for n in (16, 8, 24)]
     biases = [rng.standard_normal(len(w)).astype(np.float32) for w in weights]

@@ -115,10 +115,15 @@ def is_worth_aligning(node: Node, operand: Value) -> bool:
     return operand.dtype in promotion.HALVES and (operand.node.constant or (is_large and uses >= 128))
 
 
-def is_worth_aligning_result(node: Node) -> bool:
-    """Whether to leave a gap after each row of a matmul's result. With 50,257 columns that is six times as fast."""
+def is_worth_padding_matrices(node: Node) -> bool:
+    """Padding the result costs its epilogue and a pass over it, which only a deep product repays."""
     a = node.inputs[0]
     return a.dtype in promotion.HALVES and a.shape[-1] >= 128 and multiplications(node) > 64 * HOST_BOUND_PRODUCTS
+
+
+def is_better_transposed(node: Node, operand: Value, pads_result: bool) -> bool:
+    """Than padded. A constant is transposed only once, and a padded result must be cut back."""
+    return operand.node.constant or (pads_result and 4 * node.output.size > operand.size)
 
 
 def is_worth_an_expert_step(a: Value, weights: Value) -> bool:

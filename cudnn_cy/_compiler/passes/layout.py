@@ -12,6 +12,7 @@ from cudnn_cy._compiler import matrices, places, primitives
 from cudnn_cy._compiler.context import Context
 from cudnn_cy._compiler.cudnn import attention as cudnn_attention
 from cudnn_cy._compiler.passes import costs, orders
+from cudnn_cy._compiler.passes.alignment import ROUND, Padding
 from cudnn_cy._compiler.passes.orders import Orders
 from cudnn_cy._compiler.places import FULL_ALIGNMENT, Buffer, Order, Place
 from cudnn_cy._compiler.primitives import COPY, JOINED
@@ -19,7 +20,9 @@ from cudnn_cy._core import dtypes
 from cudnn_cy._ir import attention, leaves, linear, views
 from cudnn_cy._ir.graph import Node, Program, Shape, Value
 from cudnn_cy._ir.pointwise import POINTWISE
+from cudnn_cy._ir.reduction import REDUCE
 
+SHORTEST_ROW = 32  # from this length on, a warp reduces a contiguous row faster than a strided one
 LEAST_BATCHED_ROWS = 128  # fewer leave most of a tile empty, so a batch of them is better made into one matrix
 
 
@@ -58,6 +61,9 @@ def _preferences(nodes: Sequence[Node], plain: Orders, wanted: Mapping[Value, Or
         if node.op in linear.CONVOLUTIONS:
             preferred.update(dict.fromkeys(node.inputs, plain.order(node, [plain[x] for x in node.inputs])))
             continue
+        if node.op in (primitives.MOMENTS, REDUCE) and _is_of_long_rows(node):
+            (x,), last = node.inputs, node.inputs[0].ndim - 1
+            preferred[x] = (*(axis for axis in plain[x].order if axis != last), last)
         if node.op is views.PERMUTE:
             order = order and tuple(node.params["order"][axis] for axis in order)
         elif node.op in (POINTWISE, views.ARRANGE):
@@ -70,9 +76,10 @@ def _preferences(nodes: Sequence[Node], plain: Orders, wanted: Mapping[Value, Or
     return preferred
 
 
-def _with_aligned_rows(shape: Shape, order: Order) -> Shape:
-    length = shape[order[-1]]
-    return places.dense_strides(views.with_axis(shape, order[-1], length + -length % 8), order)
+def _is_of_long_rows(reduction: Node) -> bool:
+    """Such as a layer norm's. It is one kernel if they are contiguous, and otherwise three."""
+    x = reduction.inputs[0]
+    return tuple(reduction.params["axes"]) == (x.ndim - 1,) and x.shape[-1] >= SHORTEST_ROW
 
 
 def _strided(value: Value, strides: Shape) -> Place:
@@ -88,6 +95,7 @@ class _Layout:
         self.orders, self.places, self.preferred, self.context = found, found.places, preferred, context
         self.new: dict[Value, Value] = {}
         self._copies: dict[tuple[Value, Shape], Value] = {}
+        self._padding = Padding(self.places)
         # A cat that another extends, as in a densely connected block, is a slice of that one.
         self._longest: dict[tuple[Value, int], Node] = {}
         for node in sorted((node for node in nodes if node.op is views.CAT), key=lambda node: len(node.inputs)):
@@ -122,8 +130,6 @@ class _Layout:
             self.context.pass_back(node, old)
         node.origin = old.origin
         self.orders.add(node, order)
-        if node.op is linear.MATMUL and self._is_free(node) and costs.is_worth_aligning_result(node) and order:
-            self.places[node.output] = _strided(node.output, _with_aligned_rows(node.output.shape, order))
         if node.op in primitives.ATTENTIONS:  # the statistics are row-major, and each gradient is like its operand
             for number, y in enumerate(node.outputs):
                 is_like = number < (1 if node.op is attention.ATTENTION else 3)
@@ -133,6 +139,10 @@ class _Layout:
                 like = cudnn_attention.BY_TOKEN if is_like and node.params["settings"].longest else like
                 self.places[y] = places.allocated(y, orders.features_last(like))
         self.new.update(zip(old.outputs, node.outputs, strict=True))
+        if node.output.shape != old.output.shape:  # a padded matmul
+            self.new[old.output] = self._placed(
+                views.strided_slice(node.output, (0,) * node.output.ndim, old.output.shape)
+            )
 
     def add_write(self, old: Node, writable: Collection[Buffer], must_copy: bool) -> None:
         x, *others = (self.new[value] for value in old.inputs)
@@ -179,35 +189,30 @@ class _Layout:
         by_columns = (*by_rows[:-2], rank - 1, rank - 2)
         (rows, columns), batch = y.shape[-2:], y.shape[:-2]
         is_stacked = math.prod(node.inputs[1].shape[:-2]) == 1 and math.prod(batch) > 1 and rows < LEAST_BATCHED_ROWS
+        wants_columns = preferred is not None and preferred[-1] == rank - 2 and (rows % ROUND == 0 or columns % ROUND)
+        order = by_columns if self._is_free(node) and not is_stacked and wants_columns else by_rows
         operands = []
-        for number, x in enumerate(node.inputs):
-            place = self.places[x]
+        for number, x in enumerate(self._padding.operands(node, order[-1] - rank if self._is_free(node) else None)):
+            place, is_aligning = self.orders[x], costs.is_worth_aligning(node, node.inputs[number])
             seen = matrices.stacked(place) if is_stacked and number == 0 else matrices.batched(place, batch)
-            is_aligned = seen is not None and (matrices.is_aligned(seen) or not costs.is_worth_aligning(node, x))
-            if not (matrices.is_readable(seen) and is_aligned):
-                x = x if math.prod(x.shape[:-2]) == 1 else self._viewed(views.broadcast_to(x, batch + x.shape[-2:]))
-                choices = [by_rows, by_columns][:: -1 if place.fastest_axis == rank - 2 else 1]
-                x = self._copy(x, self._matrix_strides(node, x, [by_rows] if is_stacked and number == 0 else choices))
+            choices = [by_rows, by_columns][:: -1 if place.fastest_axis == rank - 2 else 1]
+            choices = [by_rows] if is_stacked and number == 0 else choices
+            aligned = [each for each in choices if is_aligning and x.shape[each[-1]] % ROUND == 0]
+            is_ready = seen and matrices.is_readable(seen)
+            if not is_ready or (aligned and not (aligned[0] == choices[0] and seen and matrices.is_aligned(seen))):
+                x = x if math.prod(x.shape[:-2]) == 1 else self._placed(views.broadcast_to(x, batch + x.shape[-2:]))
+                x = self._copy(x, places.dense_strides(x.shape, (aligned or choices)[0]))
             operands.append(x)
-        is_free = self._is_free(node) and not is_stacked
-        wants_columns = preferred is not None and preferred[-1] == rank - 2 and (rows % 8 == 0 or columns % 8 != 0)
-        return operands, by_columns if is_free and wants_columns else by_rows
+        return operands, order
 
     def _is_free(self, matmul: Node) -> bool:
         """Whether it runs on cuBLASLt, which writes any matrix. cuDNN's result is dense and by rows."""
         is_usual = self.context.policy.engine is None and not self.context.strategy.compiled_epilogues
         return is_usual and dtypes.itemsize(matmul.inputs[0].dtype) > 1
 
-    def _viewed(self, value: Value) -> Value:
+    def _placed(self, value: Value) -> Value:
         self.orders[value]
         return value
-
-    def _matrix_strides(self, node: Node, x: Value, choices: Sequence[Order]) -> Shape:
-        """In the first order whose rows are aligned, or else with a gap after each row."""
-        if not costs.is_worth_aligning(node, x):
-            return places.dense_strides(x.shape, choices[0])
-        order = next((order for order in choices if x.shape[order[-1]] % 8 == 0), choices[0])
-        return _with_aligned_rows(x.shape, order)
 
     def _join(self, old: Node, node: Node) -> Value | None:
         axis = old.params["axis"]
