@@ -179,6 +179,22 @@ def test_tables_on_the_host_become_constants(on_cpu, monkeypatch, needs_gradient
     assert [parts.fallbacks for parts in partitions] == [{}] * (1 + needs_gradient)
 
 
+def test_a_table_is_uploaded_once_for_all_its_readers(on_cpu, monkeypatch):
+    def function(x):
+        table = torch.arange(3)
+        return x[:, table].sin()[table]
+
+    def only_move(self, kind, module, examples):
+        _constants.move_constants(module.graph, "meta")
+        uploads.extend(module.buffers())
+        return make_boxed_func(module.forward)
+
+    uploads = []
+    monkeypatch.setattr(_backend._Compiler, "compile", only_move)
+    on_cpu.compile(function)(torch.empty(5, 7, device="meta"))
+    assert [x.shape for x in uploads] == [(3,)]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 def test_tables_from_the_host_are_those_of_eager(on_gpu, mode):

@@ -13,6 +13,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from cudnn_cy._tracing.options import checked
 from cudnn_cy.interop.torch._assembly import assemble
+from cudnn_cy.interop.torch._causal import find_causal_masks
 from cudnn_cy.interop.torch._constants import move_constants
 from cudnn_cy.interop.torch._freezing import Frozen, kinds_of
 from cudnn_cy.interop.torch._partition import partition
@@ -44,6 +45,7 @@ class _Compiler:
 
     def compile(self, kind: str, module: Any, examples: Sequence[Any]) -> Callable[[list[Any]], Any]:
         if kind == "inference":
+            find_causal_masks(module.graph)
             move_constants(module.graph, DEVICE_TYPE)
         parts = partition(module.graph, DEVICE_TYPE)
         if parts.device is None:
@@ -77,6 +79,7 @@ class _Compiler:
 
 def _divide(joint: Any, *args: Any, **kwargs: Any) -> Any:
     """Into the forward and the backward graph. Constants move first, or the second would get them as inputs."""
+    find_causal_masks(joint.graph)
     move_constants(joint.graph, DEVICE_TYPE)
     recompute_norms(joint.graph)
     recompute_casts(joint.graph)

@@ -104,7 +104,8 @@ def _number(guard: Guard) -> float | None:
 
 def _reset(guard: Guard, owner: type | None) -> None:
     """`owner` is the class whose dict holds the value."""
-    holder, was = guard.holder if owner is None else owner, guard.expected
+    holder: Any = guard.holder if owner is None else owner
+    was = guard.expected
     if guard.kind is Kind.ITEM and owner is None:
         holder.pop(guard.key) if was is MISSING else holder.update({guard.key: was})
     elif guard.kind in (Kind.ITEM, Kind.ATTRIBUTE, Kind.CELL):

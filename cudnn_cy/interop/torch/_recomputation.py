@@ -65,7 +65,7 @@ def recompute_casts(joint: Any) -> None:
             if not _is_repeatable_widening(cast):
                 continue
             # With the cast's own operator, the partitioner would merge the two.
-            steps = [(cast, torch.ops.prims.convert_element_type.default, (value_of(cast).dtype,), {})]
+            steps: list[Any] = [(cast, torch.ops.prims.convert_element_type.default, (value_of(cast).dtype,), {})]
             steps += [(view, view.target, view.args[1:], view.kwargs) for view in reversed(views)]
             again = cast.args[0]
             for like, target, args, kwargs in steps:

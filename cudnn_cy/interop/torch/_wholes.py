@@ -23,12 +23,12 @@ from cudnn_cy.interop.torch import _translation
 from cudnn_cy.interop.torch._table import RECURRENTS, RULES
 from cudnn_cy.interop.torch._whole_calls import SIZE, TENSOR, statistics_of, whole_call
 
-_ATTENTION = "scaled_dot_product_attention.default"
+ATTENTION = "scaled_dot_product_attention.default"
 _POOLS = tuple(f"max_pool{rank}d.default" for rank in (1, 2, 3))
 # Their gradients need only the shape of the operand.
 _LINEAR = tuple(name for name in RULES if name.endswith(".vec") or name.startswith("adaptive_avg_pool"))
 NAMES = (
-    _ATTENTION,
+    ATTENTION,
     *(f"{kind}_norm.default" for kind in ("batch", "group", "instance", "layer", "rms")),
     *_POOLS,
     *_LINEAR,
@@ -46,7 +46,7 @@ _library.define(
     "Tensor[] cotangents) -> Tensor[]"
 )
 _library.define("normalized(str call, Tensor[] operands, SymInt[] sizes, Tensor[] statistics) -> Tensor[]")
-_WHOLE, BACKWARD = torch.ops.cudnn_cy.whole.default, torch.ops.cudnn_cy.whole_backward.default
+WHOLE, BACKWARD = torch.ops.cudnn_cy.whole.default, torch.ops.cudnn_cy.whole_backward.default
 NORMALIZED = torch.ops.cudnn_cy.normalized.default
 
 
@@ -72,6 +72,8 @@ def _fake_results(call: str, operands: Sequence[Any], sizes: Sequence[Any]) -> l
         y = x.new_empty((x.shape[batch_first], x.shape[not batch_first], states[0].shape[-1] * (1 + bidirectional)))
         return [y.transpose(0, 1) if batch_first else y, *(state.new_empty(state.shape) for state in states)]
     kwargs.pop("draw", None)
+    if name == ATTENTION and args[3] is not None:  # PyTorch takes no mask beside is_causal
+        args[5] = False
     with _taking(None):
         like = operator_of(name)(*args, **kwargs)
     y = like.new_empty_strided(like.shape, like.stride())
@@ -101,7 +103,7 @@ def _kernel(target: Any, fake: Callable[..., list[Any]]) -> Callable[..., list[A
     return run
 
 
-for _target, _fake in ((_WHOLE, _fake_results), (BACKWARD, _fake_gradients), (NORMALIZED, _fake_normalized)):
+for _target, _fake in ((WHOLE, _fake_results), (BACKWARD, _fake_gradients), (NORMALIZED, _fake_normalized)):
     torch.library.register_fake(_target, _fake, lib=_library)
     _library.impl(_target, _kernel(_target, _fake), "CUDA")
 
@@ -109,10 +111,10 @@ for _target, _fake in ((_WHOLE, _fake_results), (BACKWARD, _fake_gradients), (NO
 class _Whole(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, call: str, sizes: list[Any], count: int, *operands: Any) -> tuple[Any, ...]:
-        saved, name = _WHOLE(call, list(operands), sizes), json.loads(call)[0]
+        saved, name = WHOLE(call, list(operands), sizes), json.loads(call)[0]
         ctx.call, ctx.sizes, ctx.statistics = call, sizes, saved[count:]
         # Only these gradients read the result. The model gets a copy, which it may overwrite.
-        ctx.results = saved[:count] if name in (_ATTENTION, *_POOLS) else []
+        ctx.results = saved[:count] if name in (ATTENTION, *_POOLS) else []
         ctx.shape = operands[0].shape
         ctx.save_for_backward(*(() if name in _LINEAR else operands))
         return tuple(y.clone() if ctx.results else y for y in saved[:count])
@@ -159,7 +161,7 @@ def _as_whole(name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
     marked = nests.map_leaves(mark, (name, args, kwargs))
     try:
         call = json.dumps(marked)
-        _, has_effects = _translation.attempt(_WHOLE, (call, operands, sizes), {}, None)
+        _, has_effects = _translation.attempt(WHOLE, (call, operands, sizes), {}, None)
     except Exception:  # PyTorch then breaks it up as usual
         return None
     if has_effects:
@@ -206,7 +208,7 @@ def _replacement(name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
         args = _autocast(name, args, kwargs)
     if name in RECURRENTS and args[4] > 1 and args[5] and args[6]:
         return _layer_by_layer(name, *args)
-    if name != _ATTENTION or not args[4]:
+    if name != ATTENTION or not args[4]:
         return _as_whole(name, args, kwargs)
     q, k, v, mask, *settings = args
     if q.element_size() == 2:

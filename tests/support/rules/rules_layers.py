@@ -7,6 +7,8 @@ import numpy as np
 from support import reference
 from support.interpreter import rule
 
+from cudnn_cy._ir.random import DIGITS
+
 
 @rule("softmax")
 def _(x, axis, mode):
@@ -27,7 +29,7 @@ def _(shape, p):
 
 @rule("uniform")
 def _(shape, dtype):
-    return np.random.default_rng().random(shape)
+    return np.random.default_rng().integers(2 ** DIGITS[dtype], size=shape) / 2 ** DIGITS[dtype]
 
 
 @rule("seeded_dropout")
