@@ -2,7 +2,7 @@
 
 python benchmarks/suite/run.py [PART ...] [NETWORK ...]
 
-The parts are networks, others, operations, sweep, backend, zoo, attention and generation.
+The parts are networks, others, operations, sweep, backend, zoo, wide, attention and generation.
 
 Each network and each share of the operations is a process. They compile side by side from empty caches, and then have
 the GPU in turn. COMPILE=0 leaves out torch.compile, which takes most of the time. It needs PyTorch and timm.
@@ -27,6 +27,7 @@ SETS = {
     "others": """swin_tiny_patch4_window7_224 inception_v3 resnext50_32x4d vgg16 poolformer_s12 ghostnet_100
         resmlp_12_224 translator +mobilenetv2_100 +convnext_atto +llama""",
 }
+WIDE = "+bert +gpt2 +llama +vit llama padded-llama vit whisper"
 SHARES = {"operations": 2, "sweep": 3, "attention": 5, "zoo": 10}
 PEERS = {"backend": ["`fuse`"], "attention": ["cudnn-frontend", "`flex_attention`"]}
 CACHES = ("CUDNN_CY_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
@@ -39,6 +40,8 @@ def commands(part: str) -> list[list[str]]:
         return [[f"{part}.py", str(share), str(SHARES[part])] for share in range(SHARES[part])]
     if part == "backend":
         return [["backend.py", name] for name in SETS["networks"].split()]
+    if part == "wide":
+        return [["wide.py", name] for name in WIDE.split()]
     if part == "generation":
         return [["growing.py"], *(["generation.py", name] for name in ("decode-1", "decode-32", "prefill"))]
     return [["network.py", name] for name in SETS.get(part, part).split()]
