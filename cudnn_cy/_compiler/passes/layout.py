@@ -82,6 +82,10 @@ def _is_of_long_rows(reduction: Node) -> bool:
     return tuple(reduction.params["axes"]) == (x.ndim - 1,) and x.shape[-1] >= SHORTEST_ROW
 
 
+def _by_columns(rank: int) -> Order:
+    return (*range(rank - 2), rank - 1, rank - 2)
+
+
 def _strided(value: Value, strides: Shape) -> Place:
     size = max((n * stride for n, stride in zip(value.shape, strides, strict=True)), default=1)
     buffer = Buffer("constant" if value.node.constant else "temporary", size * dtypes.itemsize(value.dtype))
@@ -185,25 +189,31 @@ class _Layout:
     def _matmul(self, node: Node, preferred: Order | None) -> tuple[list[Value], Order]:
         """Either operand and the result may be stored by rows or by columns, so a transpose costs nothing."""
         y, rank = node.output, node.output.ndim
-        by_rows = places.row_major(rank)
-        by_columns = (*by_rows[:-2], rank - 1, rank - 2)
         (rows, columns), batch = y.shape[-2:], y.shape[:-2]
         is_stacked = math.prod(node.inputs[1].shape[:-2]) == 1 and math.prod(batch) > 1 and rows < LEAST_BATCHED_ROWS
         wants_columns = preferred is not None and preferred[-1] == rank - 2 and (rows % ROUND == 0 or columns % ROUND)
-        order = by_columns if self._is_free(node) and not is_stacked and wants_columns else by_rows
-        operands = []
-        for number, x in enumerate(self._padding.operands(node, order[-1] - rank if self._is_free(node) else None)):
-            place, is_aligning = self.orders[x], costs.is_worth_aligning(node, node.inputs[number])
-            seen = matrices.stacked(place) if is_stacked and number == 0 else matrices.batched(place, batch)
-            choices = [by_rows, by_columns][:: -1 if place.fastest_axis == rank - 2 else 1]
-            choices = [by_rows] if is_stacked and number == 0 else choices
-            aligned = [each for each in choices if is_aligning and x.shape[each[-1]] % ROUND == 0]
-            is_ready = seen and matrices.is_readable(seen)
-            if not is_ready or (aligned and not (aligned[0] == choices[0] and seen and matrices.is_aligned(seen))):
-                x = x if math.prod(x.shape[:-2]) == 1 else self._placed(views.broadcast_to(x, batch + x.shape[-2:]))
-                x = self._copy(x, places.dense_strides(x.shape, (aligned or choices)[0]))
-            operands.append(x)
-        return operands, order
+        order = (
+            _by_columns(rank) if self._is_free(node) and not is_stacked and wants_columns else places.row_major(rank)
+        )
+        a, b = self._padding.operands(node, order[-1] - rank if self._is_free(node) else None)
+        aligns_a, aligns_b = (costs.is_worth_aligning(node, x) for x in node.inputs)
+        return [self._matrices(a, batch, aligns_a, is_stacked), self._matrices(b, batch, aligns_b)], order
+
+    def _matrices(self, x: Value, batch: Shape, aligns: bool, is_stacked: bool = False) -> Value:
+        """A copy, if the product cannot read `x`, or if it `aligns` and some order has aligned rows that `x` lacks."""
+        place, by_rows = self.orders[x], places.row_major(x.ndim)
+        choices = [by_rows] if is_stacked else [by_rows, _by_columns(x.ndim)]
+        choices = choices[:: -1 if place.fastest_axis == x.ndim - 2 else 1]
+        aligned = [order for order in choices if aligns and x.shape[order[-1]] % ROUND == 0]
+        seen = matrices.stacked(place) if is_stacked else matrices.batched(place, batch)
+        if (
+            seen
+            and matrices.is_readable(seen)
+            and (not aligned or (aligned[0] == choices[0] and matrices.is_aligned(seen)))
+        ):
+            return x
+        x = x if math.prod(x.shape[:-2]) == 1 else self._placed(views.broadcast_to(x, batch + x.shape[-2:]))
+        return self._copy(x, places.dense_strides(x.shape, (aligned or choices)[0]))
 
     def _is_free(self, matmul: Node) -> bool:
         """Whether it runs on cuBLASLt, which writes any matrix. cuDNN's result is dense and by rows."""
