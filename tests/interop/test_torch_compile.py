@@ -481,15 +481,35 @@ def test_a_widened_operand_is_saved_in_its_own_dtype(bench, name):
     assert [y.data_ptr() for y in saved if y.numel() == x.numel()] == [x.data_ptr()]
 
 
-def test_a_widened_buffer_may_be_overwritten_after_its_norm(bench):
+READ_FIRST = {
+    "a queue's clone": lambda state, x: state.clone().double() @ x,
+    "a recomputed function": lambda state, x: (state.exp() * x).sin(),
+    "a widened part": lambda state, x: F.layer_norm(state.chunk(2)[0].double(), (5,), x),
+    "a transposed clone": lambda state, x: x @ state.clone().T.double(),
+}
+
+
+@pytest.mark.parametrize("name", READ_FIRST)
+def test_a_gradient_reads_a_buffer_as_it_was_before_the_model_overwrote_it(bench, name):
     def function(layers, x):
-        y = F.layer_norm(layers.state.double(), (5,), x)
-        layers.state.mul_(layers.state)
+        y = READ_FIRST[name](layers.state, x)
+        layers.state[1:] = layers.state[1:].cos()
         return y
 
     model = Lambda(function, nn.Identity())
-    model.layers.register_buffer("state", randn(3, 5, dtype=torch.float32))
-    assert_like_eager(bench, model, (randn(5),), (randn(5),), tolerance=1e-6)
+    model.layers.register_buffer("state", randn(4, 5, dtype=torch.float32))
+    assert_like_eager(bench, model, (randn(5),), (randn(5),), tolerance=1e-5)
+
+
+def test_a_batch_norm_s_bias_may_be_overwritten_before_its_result_is_computed_again(bench):
+    def function(layers, x):
+        y = F.silu(F.batch_norm(x, None, None, None, layers.bias, training=True))
+        layers.bias.add_(1)
+        return y
+
+    model = Lambda(function, nn.Identity())
+    model.layers.register_buffer("bias", randn(5))
+    assert_like_eager(bench, model, (randn(4, 5),), (randn(6, 5),))
 
 
 @pytest.mark.parametrize("extreme", [lambda y: y.amax((2, 3)), lambda y: torch.linalg.vector_norm(y, torch.inf, 2)])

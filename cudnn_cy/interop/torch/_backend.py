@@ -17,7 +17,7 @@ from cudnn_cy.interop.torch._causal import find_causal_masks
 from cudnn_cy.interop.torch._constants import move_constants
 from cudnn_cy.interop.torch._freezing import Frozen, kinds_of
 from cudnn_cy.interop.torch._partition import partition
-from cudnn_cy.interop.torch._recomputation import recompute_casts, recompute_norms
+from cudnn_cy.interop.torch._saving import copy_overwritten, recompute_casts, recompute_norms
 from cudnn_cy.interop.torch._translation import decompositions
 from cudnn_cy.interop.torch._wholes import kept_whole, opens_dual_level
 
@@ -84,7 +84,9 @@ def _divide(joint: Any, *args: Any, **kwargs: Any) -> Any:
     recompute_norms(joint.graph)
     recompute_casts(joint.graph)
     joint.recompile()
-    return min_cut_rematerialization_partition(joint, *args, **kwargs)
+    forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
+    copy_overwritten(forward, kwargs["num_fwd_outputs"])
+    return forward, backward
 
 
 def backend(
