@@ -43,7 +43,8 @@ class Padding:
             if not (may_turn and costs.is_better_transposed(matmul, x, pads_result=side != _DEPTH)):
                 sides.add(side)
         for x, own in zip(matmul.inputs, _SIDES, strict=True):
-            sides -= set() if costs.is_worth_aligning(matmul, x) else set(own)
+            if not costs.is_worth_aligning(matmul, x):
+                sides -= set(own)
         return sides
 
     def _rounded(self, x: Value, axis: int) -> Value:

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
-import operator
 import types
-from collections.abc import Collection, Iterator, Set
+from collections.abc import Collection, Iterator, Mapping, Set
 from typing import Any
 
 import torch
@@ -14,7 +12,8 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from cudnn_cy._tracing import nests, packages
-from cudnn_cy.interop.torch._globals import OF_EVERY_MODULE, Changes, contents, refill, undoing_changes
+from cudnn_cy.interop.torch._globals import OF_EVERY_MODULE, Watch
+from cudnn_cy.interop.torch._snapshots import CONTAINERS, Snapshot, is_same
 
 _PLAIN = torch.Tensor, torch.SymInt, torch.SymFloat, int, float, str
 
@@ -24,37 +23,30 @@ class _Survey:
 
     def __init__(self, module: Any) -> None:
         self.attributes: dict[str, list[Any]] = {}  # by path, the tensors and plain values in each
-        self.containers: list[tuple[Any, Any]] = []  # a helper's, each with a copy
+        self.snapshots: list[Snapshot] = []
         self._owners = list(module.named_modules())
         self._seen = {id(each) for _, each in self._owners}
         for path, owner in self._owners:
             is_module = isinstance(owner, torch.nn.Module)
-            self.containers += [] if is_module else [(vars(owner), vars(owner).copy())]
+            self.snapshots.append(Snapshot(vars(owner)))
             for name in vars(owner).keys() - (OF_EVERY_MODULE if is_module else set()):
                 key = f"{path}.{name}" if path else name
-                self.attributes[key] = self._contents(key, vars(owner)[name], is_module)
+                self.attributes[key] = self._contents(key, vars(owner)[name])
 
-    def _contents(self, path: str, nest: Any, is_of_module: bool) -> list[Any]:
+    def _contents(self, path: str, nest: Any) -> list[Any]:
         found, pending, seen = [], [(path, nest)], set()
         for place, value in pending:
             if isinstance(value, _PLAIN):
                 found.append(value)
-            elif isinstance(value, tuple | list | dict | collections.deque) and id(value) not in seen:
+            elif isinstance(value, (*CONTAINERS, tuple)) and id(value) not in seen:
                 seen.add(id(value))
-                if not (is_of_module or isinstance(value, tuple)):
-                    self.containers.append((value, contents(value)))
+                self.snapshots += [] if isinstance(value, tuple) else [Snapshot(value)]
                 items = value.items() if isinstance(value, dict) else enumerate(value)
                 pending += ((place if isinstance(x, _PLAIN) else f"{place}[{key!r}]", x) for key, x in items)
             elif id(value) not in self._seen and _is_helper(value):
                 self._seen.add(id(value))
                 self._owners.append((place, value))
         return found
-
-    def restore(self) -> None:
-        for container, former in self.containers:
-            is_dict = isinstance(container, dict)
-            if not _is_same(*([*each, *each.values()] if is_dict else [*each] for each in (container, former))):
-                refill(container, former)
 
 
 def _is_helper(value: Any) -> bool:
@@ -63,30 +55,21 @@ def _is_helper(value: Any) -> bool:
     return packages.dict_of(value) is not packages.NO_ATTRIBUTES
 
 
-def _is_same(old: list[Any], new: list[Any]) -> bool:
-    return len(old) == len(new) and all(map(operator.is_, old, new))
-
-
 @contextlib.contextmanager
 def noting_writes(module: Any, written: set[str]) -> Iterator[None]:
-    """Adds the attributes that a call changes to `written`.
-
-    Afterwards it undoes what export leaves: a module's new attributes, and all changes to a helper.
-    """
-    before, names = _Survey(module), {each: set(vars(each)) for each in module.modules()}
+    """Adds the attributes that a call changes to `written`, and afterwards undoes all changes."""
+    before = _Survey(module)
 
     def note(*_: Any) -> None:
         now = _Survey(module).attributes
-        written.update(name for name, new in now.items() if not _is_same(before.attributes.get(name, []), new))
+        written.update(name for name, new in now.items() if not is_same(before.attributes.get(name, []), new))
 
     try:
         with module.register_forward_hook(note):
             yield
     finally:
-        before.restore()
-        for each, own in names.items():
-            for name in vars(each).keys() - own:
-                del vars(each)[name]
+        for snapshot in before.snapshots:
+            snapshot.restore()
 
 
 class _Twice(torch.nn.Module):  # type: ignore[misc]
@@ -109,16 +92,16 @@ class _Twice(torch.nn.Module):  # type: ignore[misc]
         return found
 
 
-def carried(module: Any, arguments: Any, written: Set[str], changes: Changes) -> list[str]:
+def carried(module: Any, arguments: Any, written: Set[str], changes: Mapping[str, object]) -> list[str]:
     """Those of one call's writes through which it affects the next, unlike a cache or a derived weight."""
-    names, later = sorted(written | changes.keys()), Changes()
+    names, later = sorted(written | changes.keys()), Watch(module)
     calls = [nests.map_leaves(lambda x: x.detach().clone() if torch.is_tensor(x) else x, arguments) for _ in range(2)]
     try:
-        with undoing_changes(module, later), noting_writes(module, set()):
+        with later.active(), noting_writes(module, set()):
             program = torch.export.export(_Twice(module, names), tuple(calls), strict=False).run_decompositions({})
     except Exception:  # one call did not fail, so the second has read what the first left
         return names
-    if counters := sorted(name for name, number in changes.items() if later.get(name) != number):
+    if counters := sorted(name for name, now in later.changes.items() if changes.get(name) != now):
         return counters
     outputs = zip(program.graph.output_node().args[0], program.graph_signature.output_specs, strict=True)
     results = [y for y, spec in outputs if spec.kind is OutputKind.USER_OUTPUT]
@@ -140,18 +123,18 @@ def _is_alike(program: Any, first: Any, second: Any) -> bool:
             return False
         for a, b in zip(ours, theirs, strict=True):
             if not (isinstance(a, torch.fx.Node) and isinstance(b, torch.fx.Node)):
-                is_same = repr(a) == repr(b)
+                is_equal = repr(a) == repr(b)
             elif a in inputs or b in inputs:
-                is_same = twins.get(a) is b
+                is_equal = twins.get(a) is b
             elif a in specs and b in specs:  # each call has its own constant for a `torch.tensor(...)`
                 x, y = (program.constants.get(specs[node].target) for node in (a, b))
-                is_same = a is b or (x is not None and y is not None and torch.equal(x.cpu(), y.cpu()))
+                is_equal = a is b or (x is not None and y is not None and torch.equal(x.cpu(), y.cpu()))
             else:
                 is_kept_draw = a is b and torch.Tag.nondeterministic_seeded in getattr(a.target, "tags", ())
-                is_same = a.target == b.target and not is_kept_draw
+                is_equal = a.target == b.target and not is_kept_draw
                 if (a, b) not in seen:
                     seen.add((a, b))
                     pending.append(((a.args, a.kwargs), (b.args, b.kwargs)))
-            if not is_same:
+            if not is_equal:
                 return False
     return True

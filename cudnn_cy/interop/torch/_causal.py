@@ -52,11 +52,13 @@ class _Masks:
         return torch.ones((), dtype=torch.bool, device=value_of(node).device).expand(value_of(node).shape)
 
     def _value(self, fixed: Any) -> Any:
-        needed, values = {fixed}, dict[Any, Any]()
+        last_readers, values = {fixed: None}, dict[Any, Any]()
         for node in reversed(self._graph.nodes):
-            needed.update(node.all_input_nodes if node in needed else ())
-        for node in filter(needed.__contains__, self._graph.nodes):
+            for x in node.all_input_nodes if node in last_readers else ():
+                last_readers.setdefault(x, node)
+        for node in filter(last_readers.__contains__, self._graph.nodes):
             args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
+            values = {x: value for x, value in values.items() if last_readers[x] is not node}
             values[node] = node.target(*args, **kwargs)
         return values[fixed]
 

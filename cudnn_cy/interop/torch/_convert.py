@@ -18,7 +18,7 @@ from cudnn_cy._tracing.trace import new_tensor
 from cudnn_cy.bindings import NotSupportedError
 from cudnn_cy.interop.torch._attributes import carried, noting_writes
 from cudnn_cy.interop.torch._converted import Converted
-from cudnn_cy.interop.torch._globals import Changes, undoing_changes
+from cudnn_cy.interop.torch._globals import Watch
 from cudnn_cy.interop.torch._table import RULES
 from cudnn_cy.interop.torch._tracking import Tracking
 from cudnn_cy.interop.torch._translation import decompositions, dtype_name, name_of, refusal, shown, translate, value_of
@@ -71,7 +71,7 @@ def _add_single(model: dict[str, Any], module: Any, arguments: Any, copies: dict
 @torch.inference_mode(False)  # type: ignore[untyped-decorator]
 @torch.enable_grad()  # type: ignore[untyped-decorator]
 @disable_inference_mode_for_fake_prop()  # type: ignore[untyped-decorator]
-def _exported(module: Any, arguments: Any, frees_batch: bool) -> Any:
+def _exported(module: Any, arguments: Any, frees_batch: bool, is_settled: bool = False) -> Any:
     """It is traced with autograd on, whatever mode the caller is in or the tensors were made in."""
     batch = next((x.shape[0] for x in nests.leaves(arguments) if torch.is_tensor(x) and x.ndim), None)
     sizes = torch.export.ShapesCollection()
@@ -87,9 +87,9 @@ def _exported(module: Any, arguments: Any, frees_batch: bool) -> Any:
         return x
 
     (args, kwargs), tracking = nests.map_leaves(example, arguments), Tracking()
-    written, changes = set[str](), Changes()
+    written, watch = set[str](), Watch(module)
     try:
-        with undoing_changes(module, changes), tracking.of(module), noting_writes(module, written):
+        with watch.active(), tracking.of(module), noting_writes(module, written):
             program = torch.export.export(
                 module, args, kwargs, dynamic_shapes=sizes if frees_batch else None, strict=False
             )
@@ -97,8 +97,10 @@ def _exported(module: Any, arguments: Any, frees_batch: bool) -> Any:
         if frees_batch:
             return None
         raise
-    if (written or changes) and (names := carried(module, (args, kwargs), written, changes)):
+    if (written or watch.changes) and (names := carried(module, (args, kwargs), written, watch.changes)):
         raise _not_in_state_dict(", ".join(names))
+    if watch.changes and not (watch.is_undone or is_settled):  # later calls may differ from one that sets something up
+        return _exported(module, arguments, frees_batch, is_settled=True)
     table = torch.export.default_decompositions()
     for target in list(table.keys()):
         name = name_of(target)
