@@ -22,7 +22,7 @@ from cudnn_cy._ir.graph import Node, Program, Shape, Value
 from cudnn_cy._ir.pointwise import POINTWISE
 from cudnn_cy._ir.reduction import REDUCE
 
-SHORTEST_ROW = 32  # from this length on, a warp reduces a contiguous row faster than a strided one
+SHORTEST_ROW = 32  # that a reduction would like to be contiguous: an element for each thread of a warp
 LEAST_BATCHED_ROWS = 128  # fewer leave most of a tile empty, so a batch of them is better made into one matrix
 
 
@@ -144,9 +144,8 @@ class _Layout:
                 self.places[y] = places.allocated(y, orders.features_last(like))
         self.new.update(zip(old.outputs, node.outputs, strict=True))
         if node.output.shape != old.output.shape:  # a padded matmul
-            self.new[old.output] = self._placed(
-                views.strided_slice(node.output, (0,) * node.output.ndim, old.output.shape)
-            )
+            cut = views.strided_slice(node.output, (0,) * node.output.ndim, old.output.shape)
+            self.new[old.output] = self._placed(cut)
 
     def add_write(self, old: Node, writable: Collection[Buffer], must_copy: bool) -> None:
         x, *others = (self.new[value] for value in old.inputs)
@@ -191,11 +190,10 @@ class _Layout:
         y, rank = node.output, node.output.ndim
         (rows, columns), batch = y.shape[-2:], y.shape[:-2]
         is_stacked = math.prod(node.inputs[1].shape[:-2]) == 1 and math.prod(batch) > 1 and rows < LEAST_BATCHED_ROWS
+        is_free = self._is_free(node)
         wants_columns = preferred is not None and preferred[-1] == rank - 2 and (rows % ROUND == 0 or columns % ROUND)
-        order = (
-            _by_columns(rank) if self._is_free(node) and not is_stacked and wants_columns else places.row_major(rank)
-        )
-        a, b = self._padding.operands(node, order[-1] - rank if self._is_free(node) else None)
+        order = _by_columns(rank) if is_free and wants_columns and not is_stacked else places.row_major(rank)
+        a, b = self._padding.operands(node, order[-1] - rank if is_free else None)
         aligns_a, aligns_b = (costs.is_worth_aligning(node, x) for x in node.inputs)
         return [self._matrices(a, batch, aligns_a, is_stacked), self._matrices(b, batch, aligns_b)], order
 
@@ -206,11 +204,8 @@ class _Layout:
         choices = choices[:: -1 if place.fastest_axis == x.ndim - 2 else 1]
         aligned = [order for order in choices if aligns and x.shape[order[-1]] % ROUND == 0]
         seen = matrices.stacked(place) if is_stacked else matrices.batched(place, batch)
-        if (
-            seen
-            and matrices.is_readable(seen)
-            and (not aligned or (aligned[0] == choices[0] and matrices.is_aligned(seen)))
-        ):
+        is_fast = not aligned or (aligned[0] == choices[0] and seen is not None and matrices.is_aligned(seen))
+        if matrices.is_readable(seen) and is_fast:
             return x
         x = x if math.prod(x.shape[:-2]) == 1 else self._placed(views.broadcast_to(x, batch + x.shape[-2:]))
         return self._copy(x, places.dense_strides(x.shape, (aligned or choices)[0]))
