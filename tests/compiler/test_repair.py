@@ -8,6 +8,7 @@ from support import reference
 from support.running import array, channels_last, check, execute, normal, plan
 
 import cudnn_cy as dnn
+from cudnn_cy._compiler.cudnn.calls import BackendCall
 from cudnn_cy._compiler.kernels import repair
 from cudnn_cy._ir.linear import Geometry
 
@@ -25,6 +26,12 @@ CASES = [
     ((1, 50), 2, 32, 32, (2,), 1, 1, 1),
     ((4, 28, 28), 1, 4, 8, (7, 7), 2, 3, 1),
     ((16, 14, 14), 1, 40, 40, (7, 7), 3, 0, 1),
+    # Depthwise, and on tensor cores in one direction.
+    ((4, 28, 14), 128, 1, 1, (1, 1), 1, 0, 2),
+    ((4, 56), 32, 1, 1, (9,), 1, 10, 2),
+    ((4, 40, 40), 32, 1, 1, (1, 9), (2, 1), (0, 8), (1, 2)),
+    ((4, 56, 56), 32, 1, 1, (9, 9), 2, 0, 3),
+    ((4, 40, 40), 32, 1, 1, (13, 13), 2, 6, 1),
 ]
 
 
@@ -192,6 +199,16 @@ def test_only_a_convolution_that_may_spread_is_repaired(rng, dtype, width, is_re
     x, w = (normal(rng, shape, dtype, "channels_last") for shape in ((4, 64, 14, 14), (64, width, 3, 3)))
     steps = plan(lambda x, w: dnn.conv2d(x, w, groups=64 // width), x, w).steps
     assert [step.title for step in steps] == ["conv", *["repair"] * is_repaired]
+
+
+@pytest.mark.planning
+@pytest.mark.parametrize("dilation", [1, 2])
+def test_a_depthwise_convolution_is_repaired_if_its_engine_has_tensor_cores(rng, monkeypatch, dilation):
+    made, original = [], BackendCall.__init__
+    monkeypatch.setattr(BackendCall, "__init__", lambda call, **fields: made.append(call) or original(call, **fields))
+    x, w = (normal(rng, shape, "float16", "channels_last") for shape in ((4, 128, 28, 14), (128, 1, 1, 1)))
+    steps = plan(lambda x, w: dnn.conv_transpose2d(x, w, groups=128, dilation=dilation), x, w).steps
+    assert [step.title for step in steps] == ["conv_backward_data", *["repair"] * made[-1].has_tensor_cores]
 
 
 def test_mirrored_filters(run, rng):

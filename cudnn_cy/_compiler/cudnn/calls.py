@@ -34,6 +34,10 @@ class BackendCall(Call):
         return self.choice.candidate is not None and self.choice.candidate.compiled_at_run_time
 
     @property
+    def has_tensor_cores(self) -> bool:
+        return self.choice.candidate is not None and b.BackendNumericalNote.TENSOR_CORE in self.choice.candidate.notes
+
+    @property
     def engine(self) -> int | None:
         return self.choice.candidate.index if self.choice.candidate else None
 

@@ -9,12 +9,13 @@ from cudnn_cy._compiler import cublas, primitives
 from cudnn_cy._compiler.context import Context, Refused
 from cudnn_cy._compiler.cudnn import attention, convolution, experts, matmul, recurrent, sampling
 from cudnn_cy._compiler.cudnn.calls import BackendCall
-from cudnn_cy._compiler.cudnn.faults.products import ZERO_COTANGENTS
-from cudnn_cy._compiler.epilogues import Epilogue, Leaks
+from cudnn_cy._compiler.cudnn.faults.products import MIXED_GROUPS, ZERO_COTANGENTS
+from cudnn_cy._compiler.epilogues import Epilogue
 from cudnn_cy._compiler.kernels import calls as kernel_calls
 from cudnn_cy._compiler.kernels import handwritten, ordering, quantized, repair
 from cudnn_cy._compiler.kernels.fusion import Fusion, Scatter
 from cudnn_cy._compiler.lowering import Lowering
+from cudnn_cy._compiler.passes.orders import on_tensor_cores
 from cudnn_cy._compiler.passes.partition import Group, Partition
 from cudnn_cy._compiler.places import Buffer, Place
 from cudnn_cy._ir import linear, sorting, views
@@ -116,15 +117,25 @@ def _product(lowering: Lowering, epilogue: Epilogue) -> None:
 
 
 def _repair(lowering: Lowering, epilogue: Epilogue) -> None:
-    """Whether a filter's gradient needs it shows only in the engine that it has got."""
+    """Whether a filter's gradient or a depthwise convolution needs it shows only in the engine that it has got."""
     node, calls = epilogue.nodes[0], lowering.calls
     index = next(index for index in reversed(range(len(calls))) if calls[index].nodes)  # a copy may follow it
     product = calls[index]
-    is_padded = isinstance(product, BackendCall) and ZERO_COTANGENTS.applies(product)
-    leaks = Leaks(source=True) if is_padded and node.output.dtype != "float64" else epilogue.leaks
+    leaks = epilogue.leaks
+    if isinstance(product, BackendCall) and node.output.dtype != "float64" and _adds_zeros(product, lowering):
+        leaks = leaks._replace(source=True)
     if any(leaks):
         arrays = [product.values[x] for x in (*node.inputs, node.output)]
         calls.insert(index + 1, repair.call(product, arrays, leaks, lowering.target.multiprocessors))
+
+
+def _adds_zeros(call: BackendCall, lowering: Lowering) -> bool:
+    node = call.nodes[0]
+    if node.op not in (linear.CONV, linear.CONV_DATA):
+        return ZERO_COTANGENTS.applies(call)
+    may_have_tiles = call.has_tensor_cores or (lowering.policy.autotune and on_tensor_cores(node, lowering.context))
+    is_repairable = len(call.nodes) == 1 and node.inputs[0].dtype != "int8" and not lowering.context.is_reference
+    return is_repairable and may_have_tiles and MIXED_GROUPS.applies(node, True)
 
 
 def _detours(group: Group, context: Context) -> list[str]:

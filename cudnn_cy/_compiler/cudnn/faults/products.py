@@ -26,7 +26,7 @@ def _spoiled(f: Any, x: Any) -> Any:
 
 
 def _is_depthwise(convolution: Node) -> bool:
-    """Of a convolution or its data gradient. Those engines add no zeros."""
+    """Of a convolution or its data gradient. Their engines add no zeros, unless they run on tensor cores."""
     return convolution.inputs[1].shape[:2] == (convolution.params["geometry"].groups, 1)
 
 
@@ -86,7 +86,10 @@ MIXED_GROUPS = Fault(
         lambda f, x, w: f.conv2d(_spoiled(f, x), w, padding=1, groups=16),
         [Operand((4, 64, 14, 14)), Operand((64, 4, 3, 3), scale=0.2)],
     ),
-    condition=lambda node: node.params["geometry"].groups > 1 and not _is_depthwise(node),
+    # Few depthwise convolutions get tensor cores, mostly dilated ones. Only their engine shows it.
+    condition=lambda node, has_tensor_cores=False: (
+        node.params["geometry"].groups > 1 and (has_tensor_cores or not _is_depthwise(node))
+    ),
 )
 ZERO_TAPS = Fault(
     "zero taps",
