@@ -56,6 +56,11 @@ def module_of(body):
     return scope["make"]()
 
 
+def assert_refused(model, name):
+    with pytest.raises(dnn.NotSupportedError, match=rf"writes to {re.escape(name)}, which is not in its state dict"):
+        convert(model, randn(2, 3))
+
+
 COUNTERS = [
     ("kept", "kept += 1; return x * kept"),
     ("kept", "kept += 1; return x * (kept > 100)"),
@@ -70,8 +75,7 @@ COUNTERS = [
 
 @pytest.mark.parametrize(("name", "body"), COUNTERS)
 def test_a_counter_is_refused_by_name(name, body):
-    with pytest.raises(dnn.NotSupportedError, match=rf"writes to {re.escape(name)}, which is not in its state dict"):
-        convert(module_of(body)[0], randn(2, 3))
+    assert_refused(module_of(body)[0], name)
 
 
 STATES = [
@@ -85,8 +89,7 @@ STATES = [
 @pytest.mark.parametrize(("name", "body"), STATES)
 def test_state_is_refused_by_name_and_left_as_it_was(name, body):
     model, state = module_of(body)
-    with pytest.raises(dnn.NotSupportedError, match=rf"writes to {re.escape(name)}, which is not in its state dict"):
-        convert(model, randn(2, 3))
+    assert_refused(model, name)
     assert state() == UNTOUCHED
 
 
